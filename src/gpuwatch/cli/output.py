@@ -1,6 +1,7 @@
 """Printing. Results go to stdout, and progress to stderr."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -72,6 +73,18 @@ def check_writable(path: Path) -> None:
         raise UserError(f"can't write {path}: {error.strerror}") from None
     if not existed:
         path.unlink()
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Only its owner may read a file that holds a job's commands, stacks or output."""
+    try:
+        with open(path, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
+            if path.is_file() and not path.is_symlink():  # not /dev/stdout, wherever that leads
+                with contextlib.suppress(PermissionError):  # somebody else made it for us
+                    os.fchmod(file.fileno(), 0o600)
+            file.write(data)
+    except OSError as error:
+        raise UserError(f"can't write {path}: {error.strerror}") from None
 
 
 class Progress:

@@ -16,11 +16,12 @@ from gpuwatch.capture.supervision import Supervision
 from gpuwatch.cli import output
 from gpuwatch.engine.loop import Engine
 from gpuwatch.engine.view import View
+from gpuwatch.model.errors import UserError
 from gpuwatch.model.incidents import Incident
 from gpuwatch.model.jobs import RankState
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.report import Report
-from gpuwatch.model.secrets import masked
+from gpuwatch.model.secrets import masked, secret_values
 from gpuwatch.present.incidents import brief, headline
 from gpuwatch.present.lines import Line
 from gpuwatch.sensors.jobs import commands
@@ -73,9 +74,9 @@ def run_command(
         engine.close(ending="killed" if job.killed else None)
     if report_path is not None:
         try:
-            report_path.write_bytes(output.as_json(report))
-        except OSError as error:  # the job's own exit status still stands
-            output.say(f"can't write {report_path}: {error.strerror}")
+            output.write_private(report_path, output.as_json(report))
+        except UserError as error:  # the job's own exit status still stands
+            output.say(str(error))
     if job.interrupted:
         # A shell ends its loop only if the command has died of the Ctrl-C, as the job did.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -132,7 +133,8 @@ class _Run:
             if not supervision.traced:
                 why = f"ptrace was refused ({started.untraced})" if trace else "tracing is off"
                 output.say(f"{why}, so {_NO_NATIVE}")
-            followed = Followed(commands.short_name(command), masked(command), read_stderr)
+            name, secrets = commands.short_name(command), secret_values(command, os.environ)
+            followed = Followed(name, masked(command), read_stderr, secrets=secrets)
             engine.follow(started.pid, followed, supervision)
             return self._watch(supervision, started.pid)
 

@@ -67,7 +67,7 @@ def run_stress(settings: config.Config, arguments: Arguments) -> int:
     report = replace(report, status=status_of(report.incidents, ()) if ran else "unknown")
     _show(report, arguments.as_json)
     if arguments.junit is not None:
-        arguments.junit.write_bytes(junit_xml(runs))
+        output.write_private(arguments.junit, junit_xml(runs))
     return EXIT_CODES[report.status]
 
 

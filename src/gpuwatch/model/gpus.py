@@ -5,12 +5,13 @@ from typing import Literal
 from msgspec import Struct
 
 from gpuwatch.model.links import GpuLinks
+from gpuwatch.model.secrets import Masked
 
 NO_READING = "no reading"  # the error of a GPU whose driver was not asked, or gave no answer
 Reset = Literal["ring", "begun", "succeeded", "failed"]
 
 
-class GpuProcess(Struct, frozen=True):
+class GpuProcess(Masked, frozen=True):
     pid: int
     memory_bytes: int | None = None
     user: str | None = None

@@ -3,10 +3,11 @@
 from datetime import datetime
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.kinds import Kind
+from gpuwatch.model.secrets import Masked
 from gpuwatch.model.stacks import Frame, ProcessStack
 
 Severity = Literal["info", "warning", "critical"]
@@ -20,7 +21,7 @@ def hang_key(job: str) -> str:
     return f"hang:{job}"
 
 
-class BlockedOn(Struct, frozen=True):
+class BlockedOn(Masked, frozen=True):
     kind: str
     target: str | None
     holder: str | None
@@ -34,7 +35,7 @@ class Culprit(Struct, frozen=True):
     blocked_on: BlockedOn | None = None
 
 
-class RankRow(Struct, frozen=True):
+class RankRow(Masked, frozen=True):
     """One rank, as shown side by side with the others."""
 
     rank: int | None
@@ -51,7 +52,7 @@ class RankRow(Struct, frozen=True):
     note: str | None = None
 
 
-class Finding(Struct, frozen=True, kw_only=True):
+class Finding(Masked, frozen=True, kw_only=True):
     key: str  # findings with one key are one incident
     kind: Kind
     severity: Severity
@@ -85,7 +86,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     exit_status: int | None = None
     fault_address: str | None = None
     signature: str | None = None
-    libraries: dict[str, str] = {}
+    libraries: dict[str, str] = field(default_factory=dict)
     stderr: str | None = None
     kernel_log: str | None = None
     adapter: str | None = None  # the InfiniBand or RoCE device that has the fault

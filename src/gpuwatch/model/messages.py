@@ -5,6 +5,7 @@ import signal
 from typing import Literal
 
 from gpuwatch.model.kinds import Kind
+from gpuwatch.model.secrets import without_secrets
 
 Role = Literal["own", "mismatch", "timeout", "startup", "peer", "relay", "interrupt"]
 
@@ -103,7 +104,7 @@ _BOILERPLATE = re.compile(
 
 def gist(message: str, limit: int = 200) -> str:
     """Without its boilerplate. A message that is still too long loses its middle."""
-    text = " ".join(_BOILERPLATE.sub("", message).split()) or message
+    text = " ".join(_BOILERPLATE.sub("", without_secrets(message)).split()) or message
     if len(text) <= limit:
         return text
     head, tail = text[: limit * 2 // 3], text[-(limit // 3) :]

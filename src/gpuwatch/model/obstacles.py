@@ -5,8 +5,7 @@ Snapshots hold these as they are, so a field may be added but never changed.
 
 from enum import StrEnum, auto
 
-from msgspec import Struct
-
+from gpuwatch.model.secrets import Masked
 from gpuwatch.model.stacks import Frame
 
 
@@ -33,7 +32,7 @@ class Blocker(StrEnum):
     OTHER = auto()
 
 
-class Party(Struct, frozen=True, omit_defaults=True):
+class Party(Masked, frozen=True, omit_defaults=True):
     """A process, or one of its threads. Of another user's, only the pid and program are read."""
 
     pid: int
@@ -45,7 +44,7 @@ class Party(Struct, frozen=True, omit_defaults=True):
     stopped: bool = False
 
 
-class Obstacle(Struct, frozen=True, omit_defaults=True):
+class Obstacle(Masked, frozen=True, omit_defaults=True):
     """One link of a chain. The next link is what this one's holder waits for in turn."""
 
     kind: Blocker
@@ -65,7 +64,7 @@ class Obstacle(Struct, frozen=True, omit_defaults=True):
     own_alarm: bool = False  # the socket is the one through which an event loop wakes itself
 
 
-class Thrown(Struct, frozen=True, omit_defaults=True):
+class Thrown(Masked, frozen=True, omit_defaults=True):
     error: str
     message: str = ""
     frame: Frame | None = None  # where it was raised

@@ -11,6 +11,7 @@ from gpuwatch.model.incidents import SEVERITY_ORDER, Incident, RankRow
 from gpuwatch.model.links import Port
 from gpuwatch.model.pace import Pace
 from gpuwatch.model.runs import Run
+from gpuwatch.model.secrets import Masked
 from gpuwatch.model.stacks import ProcessStack
 
 Status = Literal["ok", "warning", "critical", "unknown"]
@@ -19,7 +20,7 @@ _ESSENTIAL = ("gpus", "jobs", "recorder")  # the other sources only add detail
 EXIT_CODES: dict[Status, int] = {"ok": 0, "warning": 1, "critical": 2, "unknown": 3}
 
 
-class Source(Struct, frozen=True):
+class Source(Masked, frozen=True):
     name: str
     state: SourceState
     detail: str | None = None
@@ -40,7 +41,7 @@ class Trail(Struct, frozen=True):
     pending: tuple[int, ...] = ()  # the numbers of those that have not finished
 
 
-class Job(Struct, frozen=True):
+class Job(Masked, frozen=True):
     id: str
     name: str
     command: str

@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from gpuwatch.model.secrets import Masked
 
 Outcome = Literal["passed", "failed", "crashed", "hung", "wrong"]
 
@@ -32,7 +34,7 @@ class Rate(Struct, frozen=True):
     text: str
 
 
-class FailureGroup(Struct, frozen=True):
+class FailureGroup(Masked, frozen=True):
     outcome: Outcome
     signature: str
     summary: str
@@ -43,7 +45,7 @@ class FailureGroup(Struct, frozen=True):
     incident: str
 
 
-class Run(Struct, frozen=True):
+class Run(Masked, frozen=True):
     workload: str
     device: str
     skipped: str | None = None
@@ -54,6 +56,6 @@ class Run(Struct, frozen=True):
     seconds: float = 0.0
     failure_rate: Rate | None = None
     failures: tuple[FailureGroup, ...] = ()
-    counters: dict[str, int] = {}
+    counters: dict[str, int] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    versions: dict[str, str] = {}
+    versions: dict[str, str] = field(default_factory=dict)

@@ -1,54 +1,211 @@
-"""Hides what looks like a secret. It errs towards hiding, as a masked word costs little."""
+"""Hides secrets. It errs towards hiding, as a masked word costs little.
 
+A secret is known by the name that it is given under, by its place in a URL or a command, by a
+provider's prefix, by looking random, or by being the value of one of the job's own secret settings.
+"""
+
+import functools
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import astuple, force_setattr
 
 _HIDDEN = "..."
 _MOST_ARGUMENTS, _LONGEST, _SHOWN = 500, 8000, 1000
-_ENDINGS = r"token|secret|passw(?:or)?d|passphrase|credentials?|authorization|(?:api|access)key"
-_WORDS = r"key|pass|pwd|auth|cookie|dsn|sig|signature"  # only whole, unlike in "monkey"
-# The last word of a name decides: --hf_token and apiKey are secrets, and --tokenizer is none.
-_NAME = rf"(?<![\w.-])[\w.-]{{0,60}}?(?:(?i:{_ENDINGS})|(?:(?<![a-z])|(?=[A-Z]))(?i:{_WORDS}))"
-_VALUE = r"""\\?"[^"]*"|'[^']*'|[^\s"'&;,})\]]+"""
-_FLAG = re.compile(rf"(?=-){_NAME}")
-_ASSIGNMENT = re.compile(rf"({_NAME}=).*", re.S)
-# In each, what the first group holds is kept.
-_ANYWHERE = re.compile(
-    r"()\b(?:(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|nvapi-)[\w-]{16,}|A[KS]IA[A-Z0-9]{16}"
-    r"|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
-    r"|(://)[^/@\s\"']{1,400}(?=@)"
-    r"|(\b(?:Bearer|(?i:authorization:) \w+) )[^\s\"']+"
-    r"|(hooks\.slack\.com/services/|/api/webhooks/)[^\s\"']+"
-    r"|(\bwandb login |\bcurl\b[^;|&]{0,200}? (?:-u|--user) )(?!-)[^\s\"';]+"
-    rf"|((?=--){_NAME}(?: +|[\"'], [\"']))(?!-)(?:{_VALUE})"
-    rf"|({_NAME}=)(?:{_VALUE})"
+_SHORT_TEXT = 400  # characters. Texts up to this length, such as paths, recur at every tick.
+
+# Names are judged by their words, so --hf_token and apiKey are secrets, and --tokenizer is none.
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SURELY_SECRET = re.compile(
+    r"passw(or)?d|passphrase|secret|credential|authorization|token$|connectionstring"
+    r"|(api|access|account|auth|hf|hub|licen[cs]e|private|refresh|wandb)(key|token(?!iz))"
 )
-# In an error's words, "key: x" is too often no secret.
-_IN_ARGUMENTS = re.compile(rf"""({_NAME}\\?["']?\s*:\s*)(?!(?:Bearer|Basic) |/)(?:{_VALUE})""")
+_OFTEN_SECRET = {"auth", "cookie", "dsn", "jwt", "key", "pass", "pat", "pwd", "sig", "signature"}
+# With one of these as its last word, a name only says something about a secret.
+_ABOUT_A_SECRET = {
+    *("dir", "error", "exception", "file", "id", "json", "len", "length", "lock", "name", "path"),
+    *("py", "size", "txt", "type", "warning", "yaml"),
+}
+_MAY_HAVE_SPACES = re.compile(r"passw(or)?d|passphrase|cookie|authorization", re.I)
+_TAKES_SEVERAL = re.compile(r"(api.?key|keys|tokens|secrets|passwords)$", re.I)
+
+_NAMED = re.compile(
+    r"(?<![\w.-])(?P<name>(?i:(?:api|access|private|secret) )?[\w.-]{2,80}+)"
+    r"""(?:(?P<quote>\\*["'])?[ \t]*(?P<sign>=>?(?!=)|:(?![:/]))[ \t]*"""
+    r"""|(?P<listed>\\*["'],[ ]?)(?=b?\\*["'])|[ ]+)"""
+)
+_QUOTED = re.compile(
+    r"""(?:\w+\()?b?(?:(\\+["']).*?(?:\1|$)|(["'])(?:\\.|(?!\2).)*\2?)|\[[^\]\n]*\]?""", re.M
+)
+# A bare value ends at a space, at the next assignment, or at the punctuation that closes its word.
+_BARE = r"""(?:(?![&;,][\w.-]{1,40}=|\\*["']?[,;)\]}]{0,4}(?:\s|$))%s)+"""
+_WORD = re.compile(r"(?:(?:Bearer|Basic|Token) )?" + _BARE % r"\S")
+_PART_OF_A_PATH = re.compile(_BARE % r"[^\s/]")
+_WORDS_UP_TO_A_FLAG = re.compile(_BARE % r"\S" + r"(?: +(?![-&|<>]|\S+\.py\b)[^\s;\"']+)*")
+_REST_OF_THE_LINE = re.compile(r"""(?:(?!\\n|["'][,)\]}]*(?:\s|$)).)+""")
+_ALREADY_HIDDEN = re.compile(r"""\.\.\.(?![^\s/\\"'&;,.)\]}])""")
+
+_PREFIXES = (
+    r"hf_|api_org_|[sr]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|nvapi-|wandb_v1_|AIza"
+    r"|ya29\.|pypi-|npm_|dckr_pat_|gsk_|xai-|r8_|hv[sb]\."
+)
+# The programs that take a password after an option which does not say so.
+_LOGINS = (
+    r"wandb login |curl\b[^;|&\n]{0,200}? (?:-u|--user) |sshpass -p ?"
+    r"|(?:docker|podman) login\b[^;|&\n]{0,200}? -p |redis-cli\b[^;|&\n]{0,200}? -a "
+)
+# In each alternative, what the group holds is kept.
+_BY_SHAPE = re.compile(
+    rf"()(?<![A-Za-z0-9])(?:(?:{_PREFIXES})(?=[a-z_-]*[A-Z0-9])[\w-]{{16,}}|A[KS]IA[A-Z0-9]{{16}}"
+    r"|dapi[0-9a-f]{32}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
+    r"|(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)(?s:.+?)(?=-----END|\Z)"
+    # A password may hold "/" or "@", so it runs to the last "@" of its word.
+    r"|(://)(?:[^/\s\"':]{0,200}:[^\s\"']{0,400}|[^/\s\"']{1,400})(?=@)"
+    r"|(\bBearer )[^\s\"']+"
+    r"|(hooks\.slack\.com/(?:services|workflows|triggers)/|/api/webhooks/)[^\s\"']+"
+    rf"|(\b(?:{_LOGINS}))(?!-)[^\s\"';]+"
+)
+_LOGIN_BEFORE = re.compile(rf"\b(?:{_LOGINS})$")
+_LONG_WORD = re.compile(r"(?<!\w)[A-Za-z0-9]{20,}(?!\w)")
+_RUNS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
 
 
-def _hide(match: re.Match[str]) -> str:
-    return (match[match.lastindex] if match.lastindex else "") + _HIDDEN
+class Masked(Struct, frozen=True):
+    """The base of whatever holds a job's text and is shown, stored or sent.
+
+    Its text is masked whenever one is made, copied or decoded, so no path can forget to.
+    """
+
+    def __post_init__(self) -> None:
+        for name, value in zip(self.__struct_fields__, astuple(self), strict=True):
+            if type(value) is str and (safe := without_secrets(value)) != value:
+                force_setattr(self, name, safe)
 
 
 def without_secrets(text: str) -> str:
-    return _ANYWHERE.sub(_hide, text)
+    """Call it before cutting a text, as a cut can part a secret from what marks it as one."""
+    return (_mask_short if len(text) <= _SHORT_TEXT else _mask_long)(text)
+
+
+def _mask(text: str) -> str:
+    text = _BY_SHAPE.sub(lambda match: match[match.lastindex or 0] + _HIDDEN, text)
+    return _LONG_WORD.sub(_unless_random, _without_named_values(text))
+
+
+_mask_short, _mask_long = functools.lru_cache(8192)(_mask), functools.lru_cache(16)(_mask)
+
+
+def _unless_random(match: re.Match[str]) -> str:
+    """A random string changes between digits and the two cases far more often than a name does."""
+    word = match[0]
+    mixed = word != word.lower() and word != word.upper() and not word.isalpha()
+    return _HIDDEN if mixed and len(_RUNS.findall(word)) > 0.4 * len(word) else word
+
+
+@functools.lru_cache(4096)
+def _words_of(name: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in _WORDS.findall(name))
+
+
+def _is_surely_secret(name: str) -> bool:
+    words = _words_of(name)
+    found = _SURELY_SECRET.search("".join(words))
+    return found is not None and words[-1] not in _ABOUT_A_SECRET
+
+
+def _may_be_secret(name: str) -> bool:
+    return _is_surely_secret(name) or not _OFTEN_SECRET.isdisjoint(_words_of(name)[-1:])
+
+
+def _without_named_values(text: str) -> str:
+    parts: list[str] = []
+    kept_from = at = 0
+    while named := _NAMED.search(text, at):
+        at = named.end()
+        if _may_be_secret(named["name"]) and (value := _value_after(named)):
+            parts += text[kept_from:at], _HIDDEN
+            kept_from = at = value.end()
+    return "".join([*parts, text[kept_from:]])
+
+
+def _value_after(named: re.Match[str]) -> re.Match[str] | None:
+    """None where the name is only a word of a sentence, or its value is hidden already."""
+    text, at, name = named.string, named.end(), named["name"]
+    before = text[max(0, named.start() - 4) : named.start()]
+    is_flag, bare = name.startswith("--"), _WORD
+    if _ALREADY_HIDDEN.match(text, at):
+        return None
+    if named["sign"] == ":":
+        # In an error's words, as in "unknown key: 'lr'", a lone "key" is too often no secret.
+        spaced = _MAY_HAVE_SPACES.search(name)
+        if not (spaced or named["quote"] or len(_words_of(name)) > 1 or _is_surely_secret(name)):
+            return None
+        bare = _REST_OF_THE_LINE if spaced and not named["quote"] else _WORD
+    elif named["sign"]:
+        bare = _PART_OF_A_PATH if before.endswith("/") else _WORD
+    elif named["listed"]:
+        is_pair = before.rstrip("b\\\"'").endswith("(")
+        return _QUOTED.match(text, at) if is_flag or is_pair else None
+    elif not is_flag or text.startswith("-", at):
+        return None
+    elif _TAKES_SEVERAL.search(name):
+        bare = _WORDS_UP_TO_A_FLAG
+    return _QUOTED.match(text, at) or bare.match(text, at)
+
+
+def _secret_arguments(arguments: Sequence[str]) -> dict[int, tuple[str, str]]:
+    """By their places: what may be shown of each, and the secret that follows."""
+    found: dict[int, tuple[str, str]] = {}
+    flag = ""
+    for at, argument in enumerate(arguments):
+        name, assigns, value = argument.partition("=")
+        is_first_value = bool(flag) and arguments[at - 1] == flag and not argument.startswith("--")
+        is_further = _TAKES_SEVERAL.search(flag) and not re.match(r"-|.*\.py$", argument)
+        logs_in = _LOGIN_BEFORE.search(" ".join(arguments[max(0, at - 8) : at])[-300:] + " ")
+        if is_first_value or is_further or (logs_in and not argument.startswith("-")):
+            found[at] = "", argument
+        elif assigns and re.fullmatch(r"\+*[\w.-]+", name) and _may_be_secret(name):
+            found[at], flag = (f"{name}=", value), ""
+        else:
+            flag = argument if re.fullmatch(r"-[\w.-]+", argument) and _may_be_secret(name) else ""
+    return found
 
 
 def masked(arguments: Sequence[str]) -> str:
     """A command line as it may be shown and stored."""
-    shown, hide_next = [], False
-    for number, raw in enumerate(arguments[:_MOST_ARGUMENTS]):
-        # Bytes that are not UTF-8 can't go into JSON as they are.
-        argument = raw[:_LONGEST].encode(errors="surrogateescape").decode(errors="backslashreplace")
-        if hide_next and not argument.startswith("--"):
-            shown.append(_HIDDEN)
-        elif " " not in argument.partition("=")[0] and (match := _ASSIGNMENT.fullmatch(argument)):
-            shown.append(match[1] + _HIDDEN)
-        else:
-            shown.append(_IN_ARGUMENTS.sub(_hide, without_secrets(argument)))
-        logs_in = argument == "login" and arguments[number - 1].endswith("wandb")
-        as_user = argument in ("-u", "--user") and arguments[0].endswith("curl")
-        hide_next = logs_in or as_user or _FLAG.fullmatch(argument) is not None
-    return shlex.join(shown)[:_SHOWN]
+    return shlex.join(masked_words(arguments))[:_SHOWN]
+
+
+def masked_words(arguments: Sequence[str]) -> list[str]:
+    # Bytes that are not UTF-8 can't go into JSON as they are.
+    texts = [
+        raw[:_LONGEST].encode(errors="surrogateescape").decode(errors="backslashreplace")
+        for raw in arguments[:_MOST_ARGUMENTS]
+    ]
+    secret = _secret_arguments(texts)
+    return [
+        without_secrets(secret[at][0] + _HIDDEN if at in secret else text)
+        for at, text in enumerate(texts)
+    ]
+
+
+def secret_values(arguments: Sequence[str], environment: Mapping[str, str]) -> frozenset[str]:
+    """What a process was given as secrets, which its errors may quote with no name beside them."""
+    given = [value for _, value in _secret_arguments(arguments[:_MOST_ARGUMENTS]).values()]
+    given += (value for name, value in environment.items() if _may_be_secret(name))
+    sure = {value for name, value in environment.items() if _is_surely_secret(name)}
+    # A setting such as `--sort_key accuracy` must not take that word out of every traceback.
+    return frozenset(
+        value
+        for value in given
+        if len(value) >= 6 and not value.startswith("/")
+        if value in sure or len(value) >= 16 or re.search(r"\d", value)
+    )
+
+
+def without_values(text: str, values: Collection[str]) -> str:
+    for value in sorted(values, key=len, reverse=True):
+        text = text.replace(value, _HIDDEN)
+    return text

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from msgspec import Struct
+from gpuwatch.model.secrets import Masked
 
 _STDLIB = re.compile(r"^<(frozen|shim)|/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
 _PACKAGE = re.compile(r"/(?:site|dist)-packages/([^/]+)")
@@ -29,7 +29,7 @@ _LIBC = re.compile(r"lib(?:c|pthread|system_platform)[.-]")
 _TRAMPOLINES = (None, "__restore_rt", "__sigaction", "killpg", "_sigtramp")
 
 
-class Frame(Struct, frozen=True):
+class Frame(Masked, frozen=True):
     """A Python frame has a file; a native one has a library, "" if a log does not name it."""
 
     function: str | None = None
@@ -53,7 +53,7 @@ class Frame(Struct, frozen=True):
         return library if self.offset is None else f"{library}+{self.offset:#x}"
 
 
-class ThreadStack(Struct, frozen=True):
+class ThreadStack(Masked, frozen=True):
     tid: int | None
     name: str | None = None
     faulted: bool = False
@@ -61,7 +61,7 @@ class ThreadStack(Struct, frozen=True):
     frames: tuple[Frame, ...] = ()
 
 
-class ProcessStack(Struct, frozen=True):
+class ProcessStack(Masked, frozen=True):
     rank: int | None
     pid: int | None
     threads: tuple[ThreadStack, ...] = ()

@@ -53,8 +53,7 @@ def _caller(frames: Sequence[Frame]) -> Frame | None:
 
 def _called_at(pid: int, frame: Frame) -> str | None:
     """A GPU's host has long left the call, so all that is left is the line's text."""
-    lines = source.lines_of(pid, frame)
-    called = _CALLED.findall(lines[(frame.line or 1) - 1]) if lines else []
+    called = _CALLED.findall(source.line_at(pid, frame))
     return called[0] if len(called) == 1 else None
 
 

@@ -88,8 +88,7 @@ class _Sampler:
         if any((frame.file or "").endswith("data/dataloader.py") for frame in frames[:12]):
             return Doing.LOADER
         if innermost not in self._lines:
-            lines = source.lines_of(self._pid, innermost)
-            text = lines[(innermost.line or 0) - 1] if lines else ""
+            text = source.line_at(self._pid, innermost)
             waits = self._on_gpu and _WAITS_FOR_GPU.search(text)
             own = Doing.GPU_WAIT if waits else Doing.CODE
             peers = _WAITS_FOR_PEERS.search(text) and "/threading.py" not in (innermost.file or "")

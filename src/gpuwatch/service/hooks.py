@@ -18,6 +18,7 @@ from gpuwatch.config import HooksConfig
 from gpuwatch.incidents.store import without_evidence
 from gpuwatch.model.incidents import SEVERITY_ORDER, Incident
 from gpuwatch.model.report import Source
+from gpuwatch.model.secrets import without_secrets
 from gpuwatch.model.text import duration, plain
 from gpuwatch.sensors.jobs.logfile import tail
 from gpuwatch.service.outbox import Outbox, discard
@@ -183,7 +184,7 @@ def _run(call: _Call) -> tuple[int | None, str]:
                 with contextlib.suppress(OSError):
                     os.killpg(process.pid, signal.SIGKILL)
                 return None, f"it did not finish in {duration(call.config.timeout)}"
-            last_line = tail(said.fileno()).strip().rpartition("\n")[2][:200]
+            last_line = without_secrets(tail(said.fileno())).strip().rpartition("\n")[2][:200]
             return process.returncode, last_line or f"exit status {process.returncode}"
     except OSError as error:
         return None, f"can't run {call.command[0]}: {error.strerror}"

@@ -1,6 +1,7 @@
 """Runs one trial to its end, and says how it ended."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -21,7 +22,7 @@ from gpuwatch.model.incidents import Finding
 from gpuwatch.model.jobs import Death
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.runs import Outcome
-from gpuwatch.model.secrets import masked, without_secrets
+from gpuwatch.model.secrets import masked, secret_values, without_secrets, without_values
 from gpuwatch.sensors.jobs.job import user_name
 from gpuwatch.sensors.jobs.logfile import tail
 from gpuwatch.sensors.jobs.tracker import Followed
@@ -56,6 +57,10 @@ class TrialRunner:
     timeout: float
     called_off: Callable[[], bool]
 
+    @functools.cached_property
+    def _secrets(self) -> frozenset[str]:
+        return secret_values(self.workload.command, os.environ)
+
     def run(self, seed: int, environment: Mapping[str, str] | None = None) -> Result:
         directory = tempfile.mkdtemp(dir=self.host.scratch, prefix="")
         log = Path(directory, "output")
@@ -68,7 +73,9 @@ class TrialRunner:
                     return Result(seed, None)
             root = reply["root"]
             command = masked(self.workload.command) or f"gpuwatch stress {self.workload.name}"
-            followed = Followed(self.workload.name, command, lambda: _read(log))
+            followed = Followed(
+                self.workload.name, command, lambda: _read(log), secrets=self._secrets
+            )
             self.watcher.follow(root, followed, self.host.supervision)
             ended, codes, finding = self._await(identifier, root)
             if not ended:
@@ -126,7 +133,7 @@ class TrialRunner:
             return Result(seed, "passed", None, notes)
         if "unsuited" in notes:
             return Result(seed, None, None, notes)
-        name, output = self.workload.name, _read(log) or ""
+        name, output = self.workload.name, without_values(_read(log) or "", self._secrets)
         status = next((code for code in codes if code), 1)
         more: list[Finding] = []
         if finding is None or finding.kind is Kind.EXCEPTION or finding.test:
@@ -148,7 +155,7 @@ class TrialRunner:
 def _signed(finding: Finding, output: str) -> Finding:
     frame = finding.culprits[0].frame if finding.culprits else None
     signature = finding.signature or (f"{finding.kind} at {frame}" if frame else finding.kind)
-    return replace(finding, signature=signature, stderr=without_secrets(output[-8000:]) or None)
+    return replace(finding, signature=signature, stderr=without_secrets(output)[-8000:] or None)
 
 
 def _read(log: Path) -> str | None:

@@ -70,8 +70,6 @@ def death_finding(verdict: DeathVerdict, aftermath: Aftermath, *, root: bool = T
         finding,
         key=_key(verdict, aftermath),
         event=True,
-        summary=without_secrets(finding.summary),
-        advice=without_secrets(finding.advice),
         consequence=verdict.cause in (DeathCause.LOST_PEER, DeathCause.UNEXPLAINED_EXIT),
         job=job.id or finding.job or None,
         job_name=aftermath.name,
@@ -84,7 +82,7 @@ def death_finding(verdict: DeathVerdict, aftermath: Aftermath, *, root: bool = T
         fault_address=None if lead is None or lead.address is None else f"{lead.address:#x}",
         signature=fate.signature if fate else None,
         libraries=death.libraries if death else {},
-        stderr=without_secrets(output[-_STDERR:]) or None,
+        stderr=without_secrets(output)[-_STDERR:] or None,
         kernel_log=lead.kernel_line if lead else None,
         stacks=_stacks(verdict, aftermath),
     )

@@ -8,6 +8,7 @@ from gpuwatch.model.hangs import Basis, Branch, Cause, HangVerdict, Reason
 from gpuwatch.model.jobs import RankState
 from gpuwatch.model.logs import Exit, Log, Raised, Sign
 from gpuwatch.model.messages import role_of
+from gpuwatch.model.secrets import without_secrets
 from gpuwatch.model.stacks import is_plumbing
 
 SAME_TENSORS = "Every rank must pass the same element count and dtype."
@@ -108,7 +109,7 @@ def swallowed(reason: Reason, verdict: HangVerdict) -> str:
     if logged:
         last = logged[-1]
         speaker = "the job" if last.rank is None else numbered([last.rank])
-        error = f"{last.error}: {last.message}".partition("\n")[0][:160]
+        error = without_secrets(f"{last.error}: {last.message}").partition("\n")[0][:160]
     elif verdict.job.complaint:
         speaker, error = "the job", verdict.job.complaint
     else:

@@ -18,6 +18,7 @@ from gpuwatch.model.links import Port
 from gpuwatch.model.obstacles import Obstacle, Thrown
 from gpuwatch.model.pace import Pace
 from gpuwatch.model.report import Source
+from gpuwatch.model.secrets import Masked
 from gpuwatch.model.stacks import Frame
 
 VERSION = 1
@@ -52,14 +53,14 @@ class Group(Struct, frozen=True):
     runs: tuple[tuple[Index, Index, int], ...]  # its ranks in order: first, how many, and step
 
 
-class Thread(Struct, frozen=True, omit_defaults=True, gc=False):
+class Thread(Masked, frozen=True, omit_defaults=True, gc=False):
     tid: int | None
     frames: tuple[Index, ...]
     name: str | None = None
     holds_gil: bool = False
 
 
-class Process(Struct, frozen=True, omit_defaults=True):
+class Process(Masked, frozen=True, omit_defaults=True):
     pid: int | None
     threads: tuple[Thread, ...]
     note: str | None = None
@@ -108,7 +109,7 @@ class Rank(Struct, frozen=True, omit_defaults=True):
     communicators: tuple[Communicator, ...] = ()
 
 
-class JobPart(Struct, frozen=True, omit_defaults=True):
+class JobPart(Masked, frozen=True, omit_defaults=True):
     id: str
     name: str
     command: str

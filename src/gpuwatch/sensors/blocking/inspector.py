@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.obstacles import Blocker, Obstacle, Party, Thrown
+from gpuwatch.model.secrets import without_values
 from gpuwatch.model.stacks import user_frame
 from gpuwatch.sensors import fsdp
 from gpuwatch.sensors.blocking import chain
@@ -17,6 +18,7 @@ from gpuwatch.sensors.blocking.spins import SpinWatch
 from gpuwatch.sensors.blocking.subjects import Host, Thread
 from gpuwatch.sensors.cpython import exceptions
 from gpuwatch.sensors.cpython.places import Unchanged
+from gpuwatch.sensors.jobs.job import secrets_of
 from gpuwatch.system import procfs
 from gpuwatch.system.deadlines import Guard
 from gpuwatch.system.memory import UnreadableError
@@ -140,4 +142,5 @@ def _thrown(lead: Thread, rank: RankState) -> Thrown | None:
         return None
     exiting = rank.call is not None and rank.call.is_exit
     found = exceptions.uncaught(target.python) if exiting else None
-    return found or (lead.python and exceptions.handled(target.python, target.pid, lead.python))
+    found = found or (lead.python and exceptions.handled(target.python, target.pid, lead.python))
+    return found and replace(found, message=without_values(found.message, secrets_of(target.pid)))

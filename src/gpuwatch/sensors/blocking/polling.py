@@ -27,7 +27,7 @@ def polled_file(thread: Thread) -> Step | None:
     if (python := thread.process.interpreter) is None:
         return None
     for frame in thread.py_frames[:_FRAMES]:
-        loop = source.enclosing_loop(thread.process.pid, frame.frame)
+        loop = source.enclosing_loop(thread.process.pid, frame)
         if step := _of_loop(thread, python, frame, loop) or _of_lock_object(thread, python, frame):
             return step
         if loop and "/filelock/" not in frame.code.file:

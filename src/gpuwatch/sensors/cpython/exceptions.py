@@ -47,11 +47,11 @@ def _is_internal(frame: Frame) -> bool:
 
 def _is_cleaning_up(pid: int, thread: PyThread, reached: Frame) -> bool:
     """`reached` is the outermost frame of the traceback, in which the exception now is."""
-    for frame in (each.frame for each in thread.frames):
-        if frame.function in _CLEANERS:
+    for each in thread.frames:
+        if each.frame.function in _CLEANERS:
             return True
-        if (frame.file, frame.function) == (reached.file, reached.function):
-            return source.is_in_finally(pid, frame)
+        if (each.frame.file, each.frame.function) == (reached.file, reached.function):
+            return source.is_in_finally(pid, each)
     return False
 
 

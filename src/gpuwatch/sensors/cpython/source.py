@@ -6,18 +6,29 @@ from collections.abc import Iterator, Sequence
 from importlib.util import decode_source
 
 from gpuwatch.model.stacks import Frame
+from gpuwatch.sensors.cpython.interpreter import PyFrame
 from gpuwatch.system import userfiles
 
 _LONGEST_BLOCK = 80  # lines
 
 
-def lines_of(pid: int, frame: Frame) -> list[str]:
-    """Of the frame's file. Empty if the process itself could not read it, or it is too short."""
+def _read(pid: int, file: str, line: int | None) -> list[str]:
+    """The whole file. Empty if the process itself could not read it, or it has no such line."""
     try:
-        lines = decode_source(userfiles.read(pid, frame.file or "")).split("\n")
+        lines = decode_source(userfiles.read(pid, file)).split("\n")
     except (OSError, ValueError, SyntaxError, LookupError):
         return []
-    return lines if frame.line and frame.line <= len(lines) else []
+    return lines if line and line <= len(lines) else []
+
+
+def line_at(pid: int, frame: Frame) -> str:
+    lines = _read(pid, frame.file or "", frame.line)
+    return lines[(frame.line or 0) - 1] if lines else ""
+
+
+def _lines_of(pid: int, frame: PyFrame) -> list[str]:
+    # The code object has the true path, of which a `Frame` may have had a part masked.
+    return _read(pid, frame.code.file, frame.frame.line)
 
 
 def _indent(line: str) -> int | None:
@@ -36,16 +47,16 @@ def _headers(lines: Sequence[str], line: int) -> Iterator[int]:
             yield index
 
 
-def is_in_finally(pid: int, frame: Frame) -> bool:
-    lines = lines_of(pid, frame)
-    headers = _headers(lines, frame.line or 0) if lines else ()
+def is_in_finally(pid: int, frame: PyFrame) -> bool:
+    lines = _lines_of(pid, frame)
+    headers = _headers(lines, frame.frame.line or 0) if lines else ()
     return any(re.match(r"\s*finally\s*:", lines[index]) for index in headers)
 
 
-def enclosing_loop(pid: int, frame: Frame) -> str:
+def enclosing_loop(pid: int, frame: PyFrame) -> str:
     """The innermost, without its indentation. Empty if there is none."""
-    lines = lines_of(pid, frame)
-    for start in _headers(lines, frame.line or 0) if lines else ():
+    lines = _lines_of(pid, frame)
+    for start in _headers(lines, frame.frame.line or 0) if lines else ():
         if re.match(r"\s*(while|for)\b", lines[start]):
             depth, block = _indent(lines[start]) or 0, [lines[start]]
             for line in lines[start + 1 : start + _LONGEST_BLOCK]:

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Sequence
 
-from gpuwatch.model.secrets import masked
+from gpuwatch.model.secrets import masked_words
 
 
 def short_name(arguments: Sequence[str]) -> str:
     """The script or module that a command runs."""
-    return _name_in([masked([argument]).strip("'") for argument in arguments[:64]])
+    return _name_in(masked_words(arguments[:64]))
 
 
 def _name_in(arguments: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from gpuwatch.model.jobs import Death, JobState, Origin, RankState
-from gpuwatch.model.secrets import masked
+from gpuwatch.model.secrets import masked, secret_values
 from gpuwatch.model.text import digest
 from gpuwatch.sensors.jobs import names
 from gpuwatch.sensors.jobs.logfile import LogFile
@@ -151,6 +151,7 @@ def describe(job: TrackedJob, pid: int, member: Member) -> None:
     """Fill in the name, command and user. This reads the process's memory, so it can block."""
     try:
         arguments = names.telling_arguments(pid, member.ancestors)
+        job.output.secrets |= secrets_of(pid) | secret_values(arguments, {})
         real, effective, *_ = map(int, procfs.fields(f"/proc/{pid}/status")["Uid"].split())
         # Whoever starts a set-uid program may not read it, so it is not theirs to see.
         job.user = user_name(effective if effective != real else real)
@@ -162,6 +163,12 @@ def describe(job: TrackedJob, pid: int, member: Member) -> None:
     if any(arguments):
         job.command = masked(arguments)
         job.name = names.name_of(pid, arguments, member.sensor.state)
+
+
+def secrets_of(pid: int) -> frozenset[str]:
+    with contextlib.suppress(OSError):
+        return secret_values(procfs.arguments(pid), procfs.environment(pid))
+    return frozenset()
 
 
 def directory_of(pid: int) -> str | None:

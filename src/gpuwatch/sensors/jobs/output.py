@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from gpuwatch.model.jobs import Death
 from gpuwatch.model.logs import Log
+from gpuwatch.model.secrets import without_secrets, without_values
 
 _AFTERWARDS = 5.0  # seconds after a failure in which more of its report may come
 _MARK, _OWN_FILES, _RECENT = 1000, 8, 200
@@ -20,6 +21,10 @@ class Output:
         self.logs: tuple[Log, ...] = ()
         self._mark = ""
         self._read_at = -math.inf
+        self.secrets: frozenset[str] = frozenset()  # the job's own, which it may print
+
+    def hidden(self, text: str | None) -> str | None:
+        return text and without_values(text, self.secrets)
 
     def skip(self, text: str | None) -> None:
         """`text` is an earlier job's, such as that of the attempt before a restart."""
@@ -32,7 +37,7 @@ class Output:
         if not failures or (not over and self._read_at > max(d.at for d in failures) + _AFTERWARDS):
             return
         self._read_at, text = time.monotonic(), read()
-        self.text = text.split(self._mark, 1)[-1] if text and self._mark else text
+        self.text = self.hidden(text.split(self._mark, 1)[-1] if text and self._mark else text)
         texts = [self.text or ""]
         # Processes that share a file each give its tail, and the last has the most.
         for death in sorted(failures, key=lambda death: -death.at):
@@ -46,7 +51,9 @@ def while_running(texts: Sequence[str]) -> tuple[tuple[Log, ...], str | None]:
     """The tracebacks that a job has lived through, and its last complaint."""
     logs = tuple(_parsed(text, n) for n, text in enumerate(texts) if "Traceback" in text)
     lines = (line.strip() for text in texts for line in reversed(text.splitlines()[-_RECENT:]))
-    return logs, next((line[:160] for line in lines if _COMPLAINT.search(line[:400])), None)
+    return logs, next(
+        (without_secrets(line[:400])[:160] for line in lines if _COMPLAINT.search(line[:400])), None
+    )
 
 
 @functools.lru_cache(2 * _OWN_FILES)

@@ -40,6 +40,7 @@ class Followed(NamedTuple):
     command: str | None = None
     stderr: Callable[[], str | None] = lambda: None
     traced: Callable[[], bool] = lambda: False  # its tracer may be killed at any time
+    secrets: frozenset[str] = frozenset()  # the values of its secret arguments and variables
 
 
 class JobTracker:
@@ -71,6 +72,7 @@ class JobTracker:
         name, command = followed.name or f"pid {pid}", followed.command or ""
         job = TrackedJob(identifier, name, command, user_name(), pid, solo=True)
         job.directory = directory_of(pid) or directory_of(os.getpid())  # it may have ended already
+        job.output.secrets = followed.secrets
         self._jobs.append(job)
 
     def unfollow(self, pid: int) -> None:
@@ -118,7 +120,7 @@ class JobTracker:
             texts.append(self._followed[job.root].stderr() or "")
         else:
             self._guard.run({("logs", job.id): read})
-        logs, complaint = output.while_running(list(texts))
+        logs, complaint = output.while_running([job.output.hidden(t) or "" for t in list(texts)])
         return replace(state, logs=logs, complaint=complaint)
 
     def target(self, pid: int) -> Target | None:
@@ -217,6 +219,8 @@ class JobTracker:
             (p for p in (pid, *self._discovery.ancestors(pid)) if p in self._followed), None
         )
         job = TrackedJob(job_id(first.stat), first.stat.name, "", None, root)
+        if root is not None:
+            job.output.secrets = self._followed[root].secrets
         if root is not None and root in self._had_ranks:
             job.output.skip(self._followed[root].stderr())
         if root is not None and (name := self._followed[root].name):
@@ -289,6 +293,9 @@ class JobTracker:
         deaths, self._traced, self._unplaced = [*self._unplaced, *self._traced], [], []
         for death in deaths:
             lineage = {death.pid, *death.ancestors}
+            for job in self._jobs if death.stderr else ():
+                if job.root in lineage or not lineage.isdisjoint(job.members):
+                    death = replace(death, stderr=job.output.hidden(death.stderr))
             for job in self._jobs:  # a followed process may be a rank of another job too
                 if job.solo and job.root == death.pid and death.pid in job.members:
                     job.members[death.pid].death = replace(death, rank=None)

@@ -5,6 +5,8 @@ import stat
 from datetime import datetime
 from typing import NamedTuple
 
+from gpuwatch.model.secrets import without_secrets
+
 _MAX_BYTES = 4 << 20
 _AROUND, _LONGEST = 3, 400
 
@@ -58,4 +60,4 @@ def _read(path: str, line: int) -> Excerpt:
         )
     first = max(1, line - _AROUND)
     texts = (raw[:_LONGEST].decode(errors="replace") for raw in lines[first - 1 : line + _AROUND])
-    return Excerpt(tuple(enumerate(texts, first)), modified=status.st_mtime)
+    return Excerpt(tuple(enumerate(map(without_secrets, texts), first)), modified=status.st_mtime)
