@@ -25,7 +25,7 @@ from gpuwatch import config
 from gpuwatch.incidents.tracker import IncidentTracker
 say = lambda incident: os.write(1, f"{incident.id}\\n".encode())
 tracker = IncidentTracker(pathlib.Path(sys.argv[1]), config.Config(), say, history=True)
-tracker.resume(0, ())
+tracker.resume(0)
 for n in itertools.count():
     tracker.record(finding(key=f"{os.getpid()} {n}", event=True, stderr="x" * (n % 7 * 3000)), 0)
 """

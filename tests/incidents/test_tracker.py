@@ -1,16 +1,20 @@
 """Incidents, as several watches that share a store open them."""
 
 import contextlib
+import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from msgspec.structs import replace
 from support.processes import finding
 
 from gpuwatch.config import Config
 from gpuwatch.incidents.store import Store
 from gpuwatch.incidents.tracker import IncidentTracker
-from gpuwatch.model.incidents import hang_key
+from gpuwatch.model.incidents import Culprit, hang_key
 from gpuwatch.model.kinds import Kind
+from gpuwatch.model.stacks import Frame
 
 
 def watch(directory):
@@ -22,11 +26,25 @@ def stored(directory):
         return store.recent(10)
 
 
-def test_a_hang_that_two_watches_open_at_once_is_one_incident(tmp_path, monkeypatch):
-    monkeypatch.setattr(Store, "latest", lambda *_: None)  # neither has seen the other's yet
-    for _ in range(2):
-        watch(tmp_path).record(finding(key=hang_key("j"), kind=Kind.HANG), 0)
-    assert len(stored(tmp_path)) == 1
+@pytest.mark.parametrize(("pid", "incidents"), [(os.getpid, 1), (os.getppid, 2)])
+def test_two_watches_have_one_incident_for_one_process_under_two_names(tmp_path, pid, incidents):
+    def record(name, pid):
+        hang = finding(key=hang_key(name), kind=Kind.HANG, culprits=(Culprit(None, pid, "a"),))
+        watch(tmp_path).record(hang, 0)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(record, ("run's", "daemon's"), (os.getpid(), pid())))
+    assert len(stored(tmp_path)) == incidents
+
+
+def test_a_last_look_that_catches_the_recovery_does_not_rewrite_the_account(tmp_path):
+    tracker = watch(tmp_path)
+    for now, line in ((0, 7), (9, 7), (10, 8)):
+        culprit = Culprit(0, None, "a", Frame("f", "train.py", line))
+        tracker.record(finding(summary=f"line {line}", culprits=(culprit,)), now)
+    for now in (10, 20, 21):
+        tracker.expire(now)
+    assert [(i.ending, i.summary) for i in stored(tmp_path)] == [("recovered", "line 7")]
 
 
 def test_a_job_that_hangs_again_has_a_new_incident(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -104,6 +105,27 @@ def test_a_hung_job_is_ended_and_requeued(box, slurm):
     slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # it would wait two minutes
     wait_for(lambda: box.marked("finished"), "the second run", 200)
     assert "job.py is stuck" in box.marked(f"slurm-{job}.out")
+
+
+@pytest.mark.parametrize(("name", "restarts"), [("healthy_checkpoint", 0), ("stuck_loader", 1)])
+def test_over_two_nodes_only_a_real_hang_is_requeued(box, slurm, name, restarts):
+    box.env |= {"GPUWATCH_WATCH_STALL_AFTER": "1", "LONG": "45", "MASTER_PORT": free_port()}
+    step = f"srun {SCRIPTS}/requeue-on-hang.sh {sys.executable} {SCENARIOS} {name} slurm 4"
+    layout = "-N2", "--ntasks-per-node=2", "--mem=0"
+    job = slurm("sbatch", "--parsable", "--requeue", *layout, f"--wrap={step}")
+
+    def outcome():
+        shown = slurm("scontrol", "show", "job", job)
+        return ("Restarts=1" in shown or re.search("JobState=(COMPLETED|FAILED)", shown)) and shown
+
+    shown = wait_for(outcome, "its end", 120)
+    assert f"Restarts={restarts}" in shown and ("JobState=COMPLETED" in shown) == (not restarts)
+
+
+def test_no_round_runs_on_a_node_whose_gpus_slurm_hands_out(box, driver, driver_library, slurm):
+    status, report = box.report("--once", env={"LD_LIBRARY_PATH": str(driver_library)})
+    reasons = {run["skipped"] for run in report["runs"]}
+    assert (status, reasons) == (0, {"Slurm may have given any GPU to a job"})
 
 
 def test_a_lost_gpu_drains_its_node(driver, slurm):

@@ -52,6 +52,7 @@ def test_a_start_that_never_ends_is_a_hang(box, driver):
         ({"width": 8, "generation": 1, "nvlinks": "1100"}, 0),
         ({"fabric": 3, "fabric_status": 27}, 2),
         ({"fabric": 3}, 0),
+        ({"fabric": 3, "fabric_status": 3}, 0),
     ],
 )
 def test_what_one_look_at_a_gpu_gives(box, driver, state, status):
@@ -145,3 +146,37 @@ def test_traffic_and_shares_are_read_and_a_slow_call_delays_nothing(box, driver)
     incident = daemon.alarm(lambda incident: "recovery" in incident["summary"])
     assert (incident["kind"], incident["scope"]) == ("link_fault", "node")
     assert incident["summary"].startswith("GPU 0 has lost NVLink 1, and has had 1 NVLink recovery")
+
+
+def test_an_xid_that_needs_a_reset_outlasts_the_hold_until_it_is_reset(box, driver):
+    (box.scratch / "nvidia-smi").write_text("#!/bin/sh\n")
+    (box.scratch / "nvidia-smi").chmod(0o755)
+    env = {"PATH": f"{box.scratch}:{BIN}:{box.env['PATH']}", "GPUWATCH_WATCH_HOLD": "0.5"}
+    daemon = box.daemon("--no-stress", env=env)
+    driver.xid(0, 95)
+    driver.xid(1, 94)
+    wait_for(lambda: [i["ending"] for i in daemon.incidents()] == [None, "expired"], "the hold")
+    daemon.process.terminate()
+    daemon.process.wait()
+    driver.set(xids="")
+    for gpu, status in (("0000:11:00.0", 2), ("0000:10:00.0", 0)):
+        box.gpuwatch("release", "--", "nvidia-smi", "--gpu-reset", "-i", gpu, env=env)
+        assert once(box, "--scope=node", env=env)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("agent", "env", "config", "device"),
+    [
+        ("slurmd", {}, "", None),
+        ("kubelet", {}, "", None),
+        ("kubelet", {}, "exclusive_gpus = ['1']", "cuda:1"),
+        ("slurmd", {"SLURM_JOB_ID": "7", "CUDA_VISIBLE_DEVICES": "1"}, "", "cuda:1"),
+        ("slurmd", {"SLURM_JOB_ID": "7", "SLURM_SCRIPT_CONTEXT": "prolog_slurmd"}, "", None),
+        ("sshd", {}, "", "cuda:0,1"),
+    ],
+)
+def test_a_round_keeps_off_gpus_that_a_scheduler_hands_out(box, driver, agent, env, config, device):
+    box.config.write_text(f"[stress]\nworkloads = ['probe']\ncommands.probe = 'true'\n{config}")
+    box.start([shutil.copy(shutil.which("sleep"), box.scratch / agent), "999"])
+    (run,) = box.report("--once", env=env)[1]["runs"]
+    assert (None if run["skipped"] else run["device"]) == device

@@ -1,8 +1,22 @@
 """Real jobs over two hosts, which are namespaces."""
 
+import subprocess
+import sys
+
+import pytest
 from support.hosts import Host, require_namespaces, start_job
 from support.ports import Adapters
-from support.processes import culprit_line, free_port, has_native_frames, scenario_command, wait_for
+from support.processes import (
+    BIN,
+    GPUWATCH,
+    SCENARIOS,
+    TESTS,
+    culprit_line,
+    free_port,
+    has_native_frames,
+    scenario_command,
+    wait_for,
+)
 
 
 def test_a_real_job_over_two_hosts(box):
@@ -69,3 +83,35 @@ def test_a_hang_with_every_rank_present_names_the_port_that_went_down(box):
         "hang",
         fault["id"],
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "statuses"), [("healthy_checkpoint", {0}), ("stuck_loader", {124, 1})]
+)
+def test_only_the_host_that_has_the_culprit_kills(box, name, statuses):
+    require_namespaces()
+    run = [GPUWATCH, "run", "--on-hang=kill", "--stall-after=0.7", "--"]
+    box.env["LONG"] = "12"
+    first, second = start_job(box, [Host(box, "alpha"), Host(box, "beta")], name, prefix=run)
+    assert (second.wait(), first.wait() in statuses) == (max(statuses), True)
+
+
+def test_a_node_that_waits_for_the_others_to_be_launched_is_not_killed(box):
+    require_namespaces()
+    run = [GPUWATCH, "run", "--on-hang=kill", "--stall-after=0.5", "--"]
+    flags = "--nnodes=2", "--node-rank=0", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    node = box.start([*run, BIN / "torchrun", *flags, SCENARIOS, "healthy"], stderr=subprocess.PIPE)
+    assert any(b"WARNING" in line for line in iter(node.stderr.readline, b""))
+    late = [flag.replace("rank=0", "rank=1") for flag in flags]
+    box.start([BIN / "torchrun", *late, SCENARIOS, "healthy"])
+    node.communicate()
+    assert node.returncode == 0
+
+
+def test_the_probe_passes_while_a_server_waits_for_its_other_nodes(box, sees_other_jobs):
+    daemon = box.daemon("--no-stress", stall_after=0.5)
+    variables = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": free_port()}
+    box.start([sys.executable, SCENARIOS, "healthy"], variables)
+    daemon.alarm(lambda incident: incident["severity"] == "critical")
+    probe = TESTS.parent / "configs/kubernetes/liveness.sh"
+    assert box.start([probe], {"PATH": f"{BIN}:{box.env['PATH']}"}).wait() == 0

@@ -1,12 +1,14 @@
 """`gpuwatch run` leaves its command as it would be without it."""
 
 import contextlib
+import fcntl
 import json
 import os
 import random
 import signal
 import subprocess
 import sys
+import termios
 
 import psutil
 import pytest
@@ -306,3 +308,41 @@ def test_the_job_can_still_write_when_all_of_gpuwatch_is_killed(box):
             victim.kill()
     written, errors = process.communicate("\n")
     assert (len(ours) >= 3, written, errors.count("\n")) == (True, "done\n", 50000)
+
+
+def test_a_stderr_that_takes_nothing_does_not_end_the_job(box):
+    with open("/dev/full", "w") as full:
+        command = [GPUWATCH, "run", "--", "sh", "-c", "seq 100000 | cat >&2; seq 9 >&2; echo done"]
+        process = box.start(command, stderr=full, **PIPES)
+    assert (process.communicate()[0], process.returncode) == ("done\n", 0)
+
+
+def test_a_relay_that_is_killed_behind_a_slow_reader_loses_nothing_and_run_says_so(box):
+    script = "echo $PPID; seq 200000 >&2"
+    process = box.start([GPUWATCH, "run", "sh", "-c", script], stderr=subprocess.PIPE, **PIPES)
+    supervisor = psutil.Process(int(process.stdout.readline()))
+    (relay,) = (child for child in supervisor.children() if child.cmdline() == supervisor.cmdline())
+
+    def is_backed_up():
+        waiting = fcntl.ioctl(process.stderr, termios.FIONREAD, bytes(4))
+        return int.from_bytes(waiting, sys.byteorder) > 60_000 and relay.status() == "sleeping"
+
+    wait_for(is_backed_up, "a full pipe")
+    relay.kill()
+    *numbers, word = process.communicate()[1].splitlines()
+    assert (numbers == list(map(str, range(1, 200001))), process.returncode) == (True, 0)
+    assert "relay of the job's stderr was killed" in word
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("sleep 3; true", 0),
+        (f"exec {sys.executable} -c 'import time; time.sleep(3)'", 0),
+        ("cp /bin/sleep srun; ./srun 12; true", 0),
+        ("sleep 999; true", 124),
+    ],
+)
+def test_a_pause_and_work_that_is_done_elsewhere_are_no_hang(box, script, status):
+    flags = "--on-hang=kill", "--stall-after=0.5"
+    assert box.gpuwatch("run", *flags, "--", "sh", "-c", script).returncode == status

@@ -81,6 +81,14 @@ def lock_file():
     Build(os.getcwd()).wait()
 
 
+def removed_file():
+    """It has just been removed, and the loop has yet to wake."""
+    open("busy", "w").close()
+    while os.path.exists("busy"):
+        os.remove("busy")
+        time.sleep(999)
+
+
 def missing_file():
     folder, name = pathlib.Path.cwd(), "shard"
     str(folder)

@@ -2,8 +2,10 @@
 
 import asyncio
 import ctypes
+import logging
 import mmap
 import os
+import subprocess
 import sys
 import threading
 
@@ -26,5 +28,23 @@ def server():
     notebook()
 
 
-print(flush=True)
+def caught():
+    try:
+        raise OSError("the download failed")
+    except OSError as error:
+        return error
+
+
+def obey(**names):
+    """Runs the statement on its standard input."""
+    modules = {module.__name__: module for module in (logging, os, sys)}
+    exec(sys.stdin.read(), {"caught": caught, **modules, **names})
+
+
+def front_end():
+    obey(engine=subprocess.Popen([sys.executable, __file__, "notebook"]))
+
+
+if sys.argv[1] != "front_end":
+    print(os.getpid(), flush=True)
 globals()[sys.argv[1]]()

@@ -10,7 +10,9 @@ from support.processes import finding, wait_for
 
 from gpuwatch import config
 from gpuwatch.incidents.tracker import IncidentTracker
+from gpuwatch.service import delivery
 from gpuwatch.service.hooks import Hooks
+from gpuwatch.service.outbox import Call, Outbox
 
 HOSTILE = "$(touch pwned); `touch pwned` <!channel> \x1b[2J"
 
@@ -31,13 +33,20 @@ def server(monkeypatch):
         listening.shutdown()
 
 
-def announce(*findings, **settings):
-    hooks = Hooks(config.HooksConfig(**settings), "node1")
-    tracker = IncidentTracker(None, config.Config(), hooks.announce)
-    for each in findings:
-        tracker.record(each, 0)
-    hooks.finish(60)
-    return [source.state for source in hooks.sources()]
+@pytest.fixture
+def announce():
+    hooks = Hooks(config.HooksConfig(), "node1")
+
+    def announce(*findings, **settings):
+        hooks.configure(config.HooksConfig(**settings))
+        tracker = IncidentTracker(None, config.Config(), hooks.announce)
+        for each in findings:
+            tracker.record(each, 0)
+        hooks.finish(60)
+        return [source.state for source in hooks.sources()]
+
+    yield announce
+    hooks.configure(config.HooksConfig())  # or a hook that fails would be called for ever
 
 
 def test_the_daemon_tells_both_hooks_of_each_change(server, box, driver):
@@ -57,7 +66,7 @@ def test_the_daemon_tells_both_hooks_of_each_change(server, box, driver):
     ]
 
 
-def test_job_text_stays_text(server, tmp_path, monkeypatch):
+def test_job_text_stays_text(announce, server, tmp_path, monkeypatch):
     url, posts, _ = server
     monkeypatch.chdir(tmp_path)
     assert announce(finding(summary=HOSTILE), webhook=url, command=("tee", "got")) == ["ok", "ok"]
@@ -66,28 +75,41 @@ def test_job_text_stays_text(server, tmp_path, monkeypatch):
     assert not (tmp_path / "pwned").exists()
 
 
-@pytest.mark.parametrize(
-    ("answers", "tries", "state"),
-    [([503], 2, "ok"), ([503] * 9, 2, "failed"), ([404], 1, "failed"), ([302], 1, "failed")],
-)
-def test_retries_are_bounded(server, caplog, answers, tries, state):
+@pytest.mark.parametrize("status", [503, 404, 302])
+def test_a_call_is_made_until_it_goes_through(announce, server, caplog, monkeypatch, status):
+    monkeypatch.setattr(delivery, "_FIRST_BACKOFF", 0.01)
     url, posts, statuses = server
-    statuses += answers
-    assert announce(finding(), webhook=url, retries=1) == [state]
-    assert len(posts) == tries and "s3cret" not in caplog.text
-    assert (f"HTTP status {answers[0]}" in caplog.text) == (state == "failed")
+    statuses += [status] * 5
+    assert announce(finding(), webhook=url, retries=1) == ["failed"]
+    wait_for(lambda: len(posts) == 6, "the call that works")
+    assert f"HTTP status {status}" in caplog.text and "s3cret" not in caplog.text
+
+
+def test_a_call_that_is_always_refused_holds_up_no_other_incident(announce, tmp_path):
+    script = f"grep -v poison >> {tmp_path}/told"
+    findings = finding(key="a", summary="poison"), finding(key="b", summary="fine")
+    announce(*findings, command=("sh", "-c", script), retries=0)
+    wait_for(lambda: "fine" in (tmp_path / "told").read_text(), "the second call")
+
+
+def test_a_full_queue_keeps_each_incidents_last_state(monkeypatch):
+    monkeypatch.setattr(delivery, "MAX_WAITING", 3)
+    queue = delivery.Delivery("command", Outbox(None, "command"))
+    for incident, state in ("a1", "b1", "b2", "b3", "c1"):
+        queue.add(Call(incident, state, b""))
+    assert [call.incident + call.state for call in queue.waiting] == ["a1", "b3", "c1"]
 
 
 @pytest.mark.parametrize(
     ("command", "reason"),
     [((sys.executable, "-c", "while 1: pass"), "did not finish"), (("/none",), "can't run /none")],
 )
-def test_a_command_that_fails_is_reported(caplog, command, reason):
+def test_a_command_that_fails_is_reported(announce, caplog, command, reason):
     assert announce(finding(), command=command, timeout=0.3, retries=0) == ["failed"]
     assert reason in caplog.text
 
 
-def test_minor_incidents_are_not_told(server):
+def test_minor_incidents_are_not_told(announce, server):
     url, posts, _ = server
     levels = "info", "warning", "critical"
     announce(*(finding(key=s, severity=s) for s in levels), webhook=url, severity="critical")

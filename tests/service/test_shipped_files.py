@@ -10,7 +10,9 @@ from support.processes import BIN, TESTS, finding
 
 from gpuwatch.config import Config
 from gpuwatch.incidents.tracker import IncidentTracker
-from gpuwatch.service.metrics import HELP
+from gpuwatch.model.progress import Measures
+from gpuwatch.model.report import Report, Source, wall_time
+from gpuwatch.service.metrics import HELP, render
 
 CONFIGS = TESTS.parent / "configs"
 needs_promtool = pytest.mark.skipif(
@@ -118,3 +120,28 @@ def test_slurms_scripts_drain_for_the_nodes_own_critical_faults_only(box, driver
     expected = "update NodeName=gpu7 State=DRAIN Reason=gpuwatch: GPU 1 is lost"
     assert (box.marked("scontrol.said") or "").startswith(expected) == drains
     assert bool(box.marked("scontrol.said")) == drains
+
+
+@pytest.mark.parametrize("name", ["health-check.sh", "prolog.sh"])
+def test_slurms_scripts_outwait_a_driver_that_blocks_and_end_before_slurm_kills_them(box, name):
+    recorder = (
+        '#!/bin/sh\necho "$GPUWATCH_GPUS_START_TIMEOUT $2" > limits; echo CRITICAL x; exit 124'
+    )
+    stand_ins = {"timeout": recorder, "logger": "#!/bin/sh\n", "sinfo": "#!/bin/sh\n"}
+    for program, text in (stand_ins | {"scontrol": "#!/bin/sh\nexit 1"}).items():
+        (box.scratch / program).write_text(text)
+        (box.scratch / program).chmod(0o755)
+    assert box.start([CONFIGS / "slurm" / name], {"PATH": str(box.scratch)}).wait() == 1
+    verdict_at, cut_off_at = map(float, box.marked("limits").split())
+    assert verdict_at + 5 < cut_off_at < 58
+
+
+def test_sources_that_share_a_name_are_one_series():
+    sources = Source("jobs", "ok"), Source("jobs", "failed"), Source("gpus", "ok")
+    report = Report(status="unknown", host="a", time=wall_time(), sources=sources)
+    lines = render(Measures(report, {}, {"jobs": 0.5}, {})).decode().splitlines()
+    assert [line for line in lines if line.startswith("gpuwatch_source_")] == [
+        'gpuwatch_source_success{source="jobs"} 0.0',
+        'gpuwatch_source_success{source="gpus"} 1.0',
+        'gpuwatch_source_duration_seconds{source="jobs"} 0.5',
+    ]

@@ -35,9 +35,11 @@ class Host:
         return self._box.daemon("--no-stress", *flags, prefix=self.enter, env=self.env, **options)
 
 
-def start_job(box, hosts, name, each=2):
+def start_job(box, hosts, name, each=2, prefix=()):
     """One torchrun on each host."""
     flags = f"--nnodes={len(hosts)}", f"--nproc-per-node={each}", f"--master-port={free_port()}"
-    for index, host in enumerate(hosts):
-        own = f"--node-rank={index}", "--master-addr=127.0.0.1"
-        box.start([*host.enter, BIN / "torchrun", *flags, *own, SCENARIOS, name])
+    torchrun = *prefix, BIN / "torchrun", *flags, "--master-addr=127.0.0.1"
+    return [
+        box.start([*host.enter, *torchrun, f"--node-rank={index}", SCENARIOS, name], host.env)
+        for index, host in enumerate(hosts)
+    ]

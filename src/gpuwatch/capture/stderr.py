@@ -12,11 +12,18 @@ import socket
 import stat
 import subprocess
 import termios
+import time
 
 from gpuwatch.sensors.jobs.logfile import tail
+from gpuwatch.system import procfs
 from gpuwatch.system.helpers import FOR_THE_JOB
 
 _TAIL = 1 << 16
+_FLUSHED, _FINISHED = b"!", b"."
+_KILLED = (
+    b"gpuwatch: the relay of the job's stderr was killed, and a spare took over. Up to 4 KiB may "
+    b"be missing, and errors after that point were not read.\n"
+)
 
 
 def is_file(fd: int) -> bool:
@@ -33,14 +40,17 @@ class Relay:
         shared = not terminal and os.path.sameopenfile(1, 2)
         self.replaces = (1, 2) if shared else (2,)
         self._control, theirs = socket.socketpair()
-        alive = _stand_by(reader)
+        alive, self._spare = _stand_by(reader)
+        self._over = False
         if os.fork() == 0:
             try:
                 kept = sorted({2, reader, copy, alive, theirs.fileno()})
                 for low, high in zip((-1, *kept), (*kept, 1 << 20), strict=True):
                     if low + 1 < high:
                         os.closerange(low + 1, high)
-                _relay(reader, copy, theirs.fileno())
+                with contextlib.suppress(OSError):  # a terminal's end, or nobody reads any more
+                    _relay(reader, copy, theirs.fileno())
+                theirs.send(_FINISHED)
             finally:
                 os._exit(0)
         os.close(reader)
@@ -49,12 +59,31 @@ class Relay:
 
     def flush(self) -> None:
         """Wait until all that the job has written so far is passed on."""
+        answer = b""
         with contextlib.suppress(OSError):
             self._control.send(b"?")
-            self._control.recv(1)
+        with contextlib.suppress(OSError):
+            answer = self._control.recv(1)
+        while not answer and self._spare and _is_copying(self._spare):
+            time.sleep(0.02)
+        if not answer and not self._over:
+            with contextlib.suppress(OSError):
+                os.write(2, _KILLED)
+        self._over |= answer != _FLUSHED
 
 
-def _stand_by(reader: int) -> int:
+def _is_copying(spare: int) -> bool:
+    """Once it has passed everything on, it ends or waits for more to read."""
+    with contextlib.suppress(OSError):
+        for pid in (spare, *procfs.descendants(spare)):
+            call = procfs.syscall(pid, pid)
+            waits = call is not None and call.name in ("read", "wait4", "waitid")
+            if not waits and procfs.stat(pid).state in "RSD":
+                return True
+    return False
+
+
+def _stand_by(reader: int) -> tuple[int, int | None]:
     """Starts a `cat` that takes over when the relay dies, and so closes the returned descriptor.
 
     With no reader, the job's next write would kill it. This one is no Python and has no "gpuwatch"
@@ -62,11 +91,13 @@ def _stand_by(reader: int) -> int:
     """
     waits, alive = os.pipe()
     ignored = " ".join(map(str, map(int, FOR_THE_JOB)))
-    script = f"trap '' {ignored}; read _ <&1; exec cat >&2 2>/dev/null"
+    # If stderr takes no more, as on a full disk, the rest is thrown away. SIGPIPE ends it, though.
+    script = f"trap '' {ignored}; read _ <&1; exec >&2 2>/dev/null; cat; [ $? = 1 ] && cat >&2"
+    spare = None
     with contextlib.suppress(OSError):
-        subprocess.Popen(["/bin/sh", "-c", script], stdin=reader, stdout=waits, cwd="/")
+        spare = subprocess.Popen(["/bin/sh", "-c", script], stdin=reader, stdout=waits, cwd="/").pid
     os.close(waits)
-    return alive
+    return alive, spare
 
 
 def _terminal_like(fd: int) -> tuple[int, int]:
@@ -90,11 +121,11 @@ def _relay(reader: int, copy: int, control: int) -> None:
             if not _asked(control):
                 watched.remove(control)
                 continue
-            for _ in range(64):  # bounded, as something that the job left behind may write on
+            for _ in range(1024):  # bounded, as something that the job left behind may write on
                 if not select.select([reader], [], [], 0)[0] or not _pass_on(reader, copy):
                     break
             with contextlib.suppress(OSError):
-                os.write(control, b"!")
+                os.write(control, _FLUSHED)
         elif not _pass_on(reader, copy):
             return
 
@@ -108,7 +139,9 @@ def _asked(control: int) -> bool:
 
 
 def _pass_on(reader: int, copy: int) -> bool:
-    data = os.read(reader, _TAIL)
+    """Takes no more than stderr can accept at once, so that being killed loses next to nothing."""
+    select.select([], [2], [])
+    data = os.read(reader, select.PIPE_BUF)
     with contextlib.suppress(OSError):  # our copy matters less than the job's output
         if os.fstat(copy).st_size > 16 * _TAIL:
             recent = tail(copy).encode()
@@ -118,6 +151,12 @@ def _pass_on(reader: int, copy: int) -> bool:
     rest = memoryview(data)
     while rest:
         select.select([], [2], [])  # someone may have made the descriptor non-blocking
-        with contextlib.suppress(BlockingIOError):
+        try:
             rest = rest[os.write(2, rest) :]
+        except BlockingIOError:
+            continue
+        except BrokenPipeError:
+            raise  # the job then gets SIGPIPE, as it would alone
+        except OSError:
+            break  # alone, the job's write would fail and the job would go on
     return bool(data)

@@ -50,7 +50,7 @@ class _Daemon:
         self._server = server.Server(listening, self._watch, state)
         self._server.group = group
         self._exporter = self._export(settings.service.metrics)
-        self._ready = self._reload_wanted = False
+        self._ready = self._reload_wanted = self._caught_up = False
         self._bad_config: tuple[Source, ...] = ()
         self._sources: dict[str, Source] = {}
 
@@ -79,6 +79,8 @@ class _Daemon:
     def _ticked(self, report: Report) -> None:
         if self._ready and self._reload_wanted:
             self._reload()
+        if not self._caught_up:
+            self._caught_up = self._engine.retell(self._hooks.taken_as_open, self._hooks.catch_up)
         self._log_sources(report)
         self._watch.sources = (*self._hooks.sources(), *self._bad_config)
         if not self._ready:  # last, so that whoever it answers finds its problems in the log
@@ -106,7 +108,8 @@ class _Daemon:
             remedy = "The old settings stay in force. Fix it, and reload again."
             self._bad_config = (Source("config", "failed", str(error), remedy),)
         else:
-            self._server.group, self._hooks.config, self._bad_config = group, settings.hooks, ()
+            self._server.group, self._bad_config, self._caught_up = group, (), False
+            self._hooks.configure(settings.hooks)
             self._watch.configure(settings)
             log.info("reloaded the config")
         self._notifier.send("READY=1")

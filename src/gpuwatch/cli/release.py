@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
@@ -10,7 +11,11 @@ from collections.abc import Sequence
 from gpuwatch import config
 from gpuwatch.cli import output
 from gpuwatch.model.errors import UserError
+from gpuwatch.model.gpus import Gpu
+from gpuwatch.model.incidents import Selection
 from gpuwatch.sensors.gpus.nvidia import PROBE
+from gpuwatch.service import archive
+from gpuwatch.service.protocol import MAX_LISTED
 from gpuwatch.system import procfs, release
 
 _LONGEST_WAIT = 12.0  # seconds. A daemon's ticks are at most 10 apart.
@@ -36,7 +41,29 @@ def run_released(command: Sequence[str]) -> int:
             return 127 if isinstance(error, FileNotFoundError) else 126
         if code and (holders := ", ".join(filter(None, map(_as_holder, procfs.pids())))):
             output.say(f"these still have a GPU open, and may need to be stopped: {holders}")
+        if code == 0:
+            _acknowledge_repairs(command)
         return code if code >= 0 else 128 - code
+
+
+def _acknowledge_repairs(command: Sequence[str]) -> None:
+    """Older drivers do not show that a GPU has been reset, so its Xid would stay open."""
+    if os.path.basename(command[0]) != "nvidia-smi" or {"-r", "--gpu-reset"}.isdisjoint(command):
+        return
+    chosen = re.search(r" (?:-i|--id)[ =](\S+)", " ".join(command))
+    # nvidia-smi also takes an address with a domain of eight digits, or with none.
+    wanted = [name.lower().removeprefix("0000") for name in chosen[1].split(",")] if chosen else []
+
+    def was_reset(gpu: Gpu) -> bool:
+        names = {str(gpu.index), (gpu.uuid or "").lower()}
+        return any(n in names or (":" in n and gpu.identity.endswith(n)) for n in wanted)
+
+    with contextlib.suppress(UserError):  # the command's own exit status still stands
+        for incident in archive.recent(MAX_LISTED, Selection(time.time()), whole=True):
+            repaired = not wanted or (incident.gpus and all(map(was_reset, incident.gpus)))
+            if incident.event and incident.awaits_repair and incident.counts and repaired:
+                archive.acknowledge(incident.id)
+                output.say(f"the reset resolves incident {incident.id}: {incident.summary}")
 
 
 def _is_probe(pid: int) -> bool:

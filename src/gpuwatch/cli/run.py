@@ -48,6 +48,8 @@ class KillRule(NamedTuple):
             return False
         if incident.proved:
             return True
+        if incident.unseen and incident.severity != "critical":
+            return False  # the host that has the culprit, if there is one, ends the job
         if self.after is not None:
             return waited >= self.after
         return (

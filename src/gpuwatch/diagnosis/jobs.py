@@ -1,5 +1,6 @@
 """Diagnoses the watched jobs once a tick, so that one cause makes one finding."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -10,11 +11,11 @@ from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.diagnosis.deaths.causes import diagnose_deaths
 from gpuwatch.diagnosis.deaths.commands import command_failures
 from gpuwatch.diagnosis.hangs.habits import Habits
-from gpuwatch.diagnosis.hangs.sampled import HangHistory, diagnose_hang, may_have_recovered
+from gpuwatch.diagnosis.hangs.sampled import HangHistory, diagnose_hang, has_run, may_have_recovered
 from gpuwatch.diagnosis.wording.deaths import death_finding
 from gpuwatch.diagnosis.wording.hangs import hang_finding
 from gpuwatch.model.deaths import DeathCause, DeathVerdict
-from gpuwatch.model.hangs import HangSettings, HangVerdict
+from gpuwatch.model.hangs import Certainty, HangSettings, HangVerdict
 from gpuwatch.model.incidents import Finding
 from gpuwatch.model.jobs import HARDWARE_SIGNALS, JobState
 from gpuwatch.model.kinds import Kind
@@ -30,6 +31,8 @@ class _History:
     found_at: float = 0.0  # when a hang was last found
     failed: bool = False  # its failure has been reported; what follows is a consequence
     reported: set[int] = field(default_factory=set)
+    watched_from: float = math.inf
+    suspected: bool = False  # the last tick found a wait that is not known to be work
 
 
 class JobDiagnosis:
@@ -56,7 +59,14 @@ class JobDiagnosis:
 
     def with_habits(self, job: JobState, now: float) -> JobState:
         """Once a tick, before it is diagnosed."""
-        return self._histories[job.id].habits.add_to(job, now, self.settings.stall_after)
+        history = self._histories[job.id]
+        history.watched_from = min(history.watched_from, now)
+        return history.habits.add_to(job, now, self.settings.stall_after)
+
+    def is_seen_to_run(self, job: JobState, now: float) -> bool:
+        """Whether this watch has evidence against a hang that an earlier watch found."""
+        history = self._histories[job.id]
+        return not history.suspected and has_run(job, history.watched_from, now, self.settings)
 
     def diagnose(self, job: JobState, now: float) -> list[Finding]:
         history = self._histories[job.id]
@@ -103,6 +113,7 @@ class JobDiagnosis:
     def _hang(
         self, job: JobState, hang: HangVerdict | None, now: float, history: _History
     ) -> list[Finding]:
+        history.suspected = hang is not None and hang.reasons[0].certainty is not Certainty.IS_WORK
         if hang and hang.severity == "info" and history.alert and now - history.found_at < _EASING:
             return [history.alert]  # a rank that is caught as it sets off again looks merely slow
         finding = hang_finding(hang) if hang else self._unless_disproved(job, now, history)

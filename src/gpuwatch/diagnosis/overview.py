@@ -53,7 +53,12 @@ def overview(job: JobState, finding: Finding | None, now: float, settings: HangS
         round(max(0.0, now - max(newest)), 1) if newest else None,
         recent,
         muted=is_muted(job, settings),
+        stuck=state == "hung" and finding is not None and _is_sure(finding),
     )
+
+
+def _is_sure(hang: Finding) -> bool:
+    return not hang.unseen and (hang.severity == "critical" or not hang.could_be_work)
 
 
 def _is_idle(job: JobState, now: float) -> bool:

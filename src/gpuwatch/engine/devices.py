@@ -5,8 +5,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.machine import MachineState
+
+_DRIVERS_OWN = 64 << 20  # bytes. Any process with a CUDA context holds more than this.
 
 
 class RankDevices:
@@ -19,6 +22,8 @@ class RankDevices:
         uses = ((p.memory_bytes or 0, p.pid, gpu) for gpu in machine.gpus for p in gpu.computing)
         visible = {use.pid for use in machine.processes}
         gpus = {pid: gpu for _, pid, gpu in sorted(uses, key=lambda use: use[0]) if pid in visible}
+        if not machine.sees_all_processes:
+            gpus = {pid: _without_neighbours_load(gpu) for pid, gpu in gpus.items()}
         listed = self._adapters | {
             use.pid: use.adapters for use in machine.processes if use.adapters
         }
@@ -43,3 +48,10 @@ class RankDevices:
             return replace(rank, adapters=adapters, traffic=traffic, gpu=gpus.get(rank.pid))
 
         return [replace(job, ranks=tuple(map(told, job.ranks))) for job in jobs]
+
+
+def _without_neighbours_load(gpu: Gpu) -> Gpu:
+    """In a container NVML lists no process of another, and only their memory gives them away."""
+    listed = sum(process.memory_bytes or 0 for process in gpu.processes or ())
+    shared = (gpu.memory_used_bytes or 0) - listed > _DRIVERS_OWN
+    return replace(gpu, utilization_percent=None) if shared else gpu

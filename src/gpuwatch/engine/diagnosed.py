@@ -1,10 +1,11 @@
 """What a tick has made of one job."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from gpuwatch.model.incidents import Ending, Finding
 from gpuwatch.model.jobs import JobState
+from gpuwatch.model.kinds import Kind
 from gpuwatch.model.report import Job
 
 REPORT_IT = "That is a fault in gpuwatch: please report it, with the traceback in its log."
@@ -18,3 +19,4 @@ class Diagnosed(NamedTuple):
     trial: bool = False
     straggler: Finding | None = None
     ending: Ending | None = None
+    ruled_out: Collection[Kind] = ()  # of what an earlier watch may have found in this job

@@ -28,6 +28,8 @@ from gpuwatch.sensors.blocking.inspector import Inspector
 from gpuwatch.sensors.jobs.tracker import JobTracker
 
 log = logging.getLogger(__name__)
+# A job that runs on disproves any wait. A mismatch has spoilt its results all the same.
+_WAITS = set(Kind) - {Kind.STRAGGLER, Kind.COLLECTIVE_MISMATCH}
 
 
 class Examiner:
@@ -121,15 +123,19 @@ class Examiner:
             findings.append(finding)
         findings = [_of_job(finding, job) for finding in findings]
         listed = overview(job, next(reversed(findings), None), now, self._diagnosis.settings)
+        ruled_out = _WAITS if self._diagnosis.is_seen_to_run(job, now) else set()
         if job.solo or job.bare or self._is_trial(job):
-            return self._placed(job, findings, settled, listed)
+            return self._placed(job, findings, settled, listed)._replace(ruled_out=ruled_out)
         pace, straggler = self._paces.follow(job, now, self._config)
         listed = replace(listed, step_seconds=pace.step_seconds, pace=pace)
         worse = any(finding.severity != "info" for finding in findings)
         placed = self._placed(job, findings, settled, listed)
         straggler = straggler and _of_job(straggler, job)
+        if pace.step_seconds is not None and not pace.pending:
+            ruled_out = ruled_out | {Kind.STRAGGLER}
         return placed._replace(
-            straggler=None if worse or job.serves or listed.state == "idle" else straggler
+            straggler=None if worse or job.serves or listed.state == "idle" else straggler,
+            ruled_out=ruled_out,
         )
 
     def _placed(

@@ -7,7 +7,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -64,6 +64,7 @@ class Engine:
             state, config, announce, history=history, before=self.history.before
         )
         self.why_unstored = self._incidents.why_unstored
+        self._diagnosed: Sequence[Diagnosed] = ()
         self._charted_at = -math.inf
         self._ticked_at: float | None = None
         self._due = math.inf  # when the next tick should begin, on a clock that counts suspends
@@ -116,10 +117,20 @@ class Engine:
             self._machine.configure(config)
             self._incidents.configure(config)
 
+    def retell(self, also: Iterable[str], tell: Callable[[list[Incident]], None]) -> bool:
+        """Gives `tell` the open incidents and those in `also`, while none of them can change.
+
+        False if those that were open before this start have not been read yet.
+        """
+        with self._lock:
+            if self._incidents.has_resumed:
+                tell(self._incidents.current(also))
+            return self._incidents.has_resumed
+
     def close(self, ending: Ending | None = None) -> None:
         with self._lock:
             self._machine.sensor.close()
-            self._incidents.close(resolve=self._only_followed, ending=ending)
+            self._incidents.close(resolve=self._only_followed, ending=ending, sees=self._sees)
             self._jobs.close()
 
     def _wait(self, longest: float) -> None:
@@ -134,7 +145,7 @@ class Engine:
 
     def _tick(self, *, patient: bool) -> None:
         began, stall_after = time.monotonic(), self.config.watch.stall_after
-        first, self._ticked_at = self._ticked_at is None, began
+        self._ticked_at = began
         thawed = time.clock_gettime(time.CLOCK_BOOTTIME) > self._due + _FROZEN_AFTER
         self._due = math.inf
         for _ in range(self._wakeups.qsize()):
@@ -143,8 +154,8 @@ class Engine:
         sensor.ask()
         with self._lock:
             jobs = self._jobs.sample(thawed=thawed)
-            if first and not self._only_followed:
-                incidents.resume(time.monotonic(), {job.id for job in jobs})
+            if not incidents.has_resumed and not self._only_followed:
+                self._machine.recall(incidents.resume(time.monotonic()))
         state = sensor.sample(jobs, patient=patient)
         with self._lock:
             now, diagnosed = time.monotonic(), self._jobs.diagnose(state)
@@ -153,7 +164,8 @@ class Engine:
                 if not self._only_followed or self._concerns_us(finding, diagnosed):
                     incidents.record(finding, now)
             self._record(diagnosed, began)
-            incidents.expire(now, {each.job.id: each.ending for each in diagnosed})
+            self._diagnosed = diagnosed
+            incidents.expire(now, {each.job.id: each.ending for each in diagnosed}, self._sees)
             self.view = View(
                 self._report([each.listed for each in diagnosed if each.listed]),
                 stall_after,
@@ -172,6 +184,21 @@ class Engine:
             if began - self._charted_at > self.config.watch.interval / 2:
                 self._charted_at = began
                 self.history.add(self.view.report)
+
+    def _sees(self, incident: Incident, resumed: bool) -> bool:
+        """Whether the last tick would have found the incident's condition, if it still held."""
+        if not incident.is_about_a_hang and incident.kind is not Kind.STRAGGLER:
+            return self._machine.sees(incident)
+        if not resumed:
+            return True  # a job's diagnosis repeats a finding until the job moves
+        own = [
+            each
+            for each in self._diagnosed
+            if each.job.id == incident.job or not incident.pids.isdisjoint(each.job.pids)
+        ]
+        if not own:  # one that names processes ends with them
+            return not incident.pids and not self._machine.state.driver_starting
+        return any(incident.kind in each.ruled_out for each in own)
 
     def _concerns_us(self, finding: Finding, diagnosed: Sequence[Diagnosed]) -> bool:
         """A command that watches its own job reports only on that job and its GPUs."""

@@ -37,9 +37,15 @@ class MachineWatch:
         self.sensor.configure(config.for_machine)
 
     def diagnose(self, state: MachineState, now: float) -> list[Finding]:
-        self.state = state
+        self.state = state = self._diagnosis.named(state)
         verdicts = self._diagnosis.diagnose(state, now)
         return [machine_finding(verdict, state.host, state.source) for verdict in verdicts]
+
+    def recall(self, incidents: Iterable[Incident]) -> None:
+        self._diagnosis.recall(incidents)
+
+    def sees(self, incident: Incident) -> bool:
+        return self._diagnosis.sees(incident, self.state)
 
     @property
     def undecided(self) -> frozenset[Hashable]:

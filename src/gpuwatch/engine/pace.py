@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from gpuwatch.config import WatchConfig
+from gpuwatch.diagnosis.hangs.pace import PATIENCE
 from gpuwatch.diagnosis.pace.history import PaceHistory
 from gpuwatch.diagnosis.wording.stragglers import straggler_finding
 from gpuwatch.model.incidents import Finding
@@ -15,6 +16,7 @@ from gpuwatch.sensors.profiler import Profiler
 from gpuwatch.sensors.target import Target
 
 _ROUNDS, _RESTARTS = 240, 2
+_STEPS = 30  # that a new watch is given to find a straggler again
 # Shares of a core: for comparing a job's ranks, for sampling, and for that in a one-off command.
 _COMPARING, _SAMPLING, _SAMPLING_BRISKLY = 0.0005, 0.015, 0.25
 
@@ -63,8 +65,9 @@ class PaceWatch:
         pace = replace(history.pace, pending=pending, sampling=soon and first and job.spans_hosts)
         if (verdict := history.straggler) is None:
             return pace, None
-        return pace, straggler_finding(
-            verdict, job, pace, config.straggler_warning, now - history.since
+        found = straggler_finding(verdict, job, pace, config.straggler_warning, now - history.since)
+        return pace, replace(
+            found, window=PATIENCE * stall_after + _STEPS * (pace.step_seconds or 0)
         )
 
     def _update(self, watched: _Watched, job: JobState, now: float, stall_after: float) -> None:

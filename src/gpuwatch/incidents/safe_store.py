@@ -1,18 +1,28 @@
 """The store as a watch uses it: nothing that goes wrong with the file may stop the watch."""
 
+import contextlib
+import fcntl
+import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from gpuwatch.config import StoreConfig
-from gpuwatch.incidents.store import DamagedStoreError, Store, StoreError
+from gpuwatch.incidents.store import (
+    DamagedStoreError,
+    FullStoreError,
+    Store,
+    StoreError,
+    make_directory,
+)
 from gpuwatch.model.incidents import Incident
 from gpuwatch.model.report import Source
 
 T = TypeVar("T")
 _RETRY, _PRUNE_EVERY, _DAMAGE_SHOWN = 2.0, 3600.0, 86400.0  # seconds
-_MAX_UNSAVED = 200
+_MAX_UNSAVED = 200  # of resolved incidents; open ones are all kept
+_LONGEST_TURN = 1.0  # seconds for which another watch is waited for
 _REMEDY = "Incidents are kept in memory, and stored once that is fixed. Or set GPUWATCH_STATE_DIR."
 
 
@@ -28,6 +38,7 @@ class SafeStore:
         self.seconds = 0.0  # that its last use took
         self._unsaved: dict[str, Incident] = {}
         self._failure: Source | None = None
+        self._full = False
         self._damage: tuple[Source, float] | None = None
         self._retry_at = self._prune_at = 0.0
 
@@ -51,9 +62,42 @@ class SafeStore:
         except StoreError as error:
             self._failure = Source("store", "failed", str(error), _REMEDY)
             self._retry_at = time.monotonic() + _RETRY
+            self._full = isinstance(error, FullStoreError)
             return None
         finally:
             self.seconds = time.monotonic() - began
+
+    def read(self, action: Callable[[Store], T]) -> T | None:
+        """Like `use`, but it also works on a full disk."""
+        result = self.use(action)
+        if self._store is None or not self._full or time.monotonic() >= self._retry_at:
+            return result
+        with (
+            contextlib.suppress(StoreError),
+            contextlib.closing(Store(self._store.path.parent, brief=True)) as brief,
+        ):
+            return action(brief)
+        return None
+
+    @property
+    def exists(self) -> bool:
+        """An empty file, which is all that a full disk lets one make, holds no incident."""
+        try:
+            return self._store is not None and self._store.path.stat().st_size > 0
+        except OSError as error:
+            return isinstance(error, PermissionError)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Watches that share the store take turns in here. One that is stuck is not waited for."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                if self._store is not None:
+                    make_directory(self._store.path.parent)
+                    folder = os.open(self._store.path.parent, os.O_RDONLY)
+                    stack.callback(os.close, folder)
+                    _take_turn(folder)
+            yield
 
     def _start_afresh(self, store: Store) -> None:
         detail = f"the incident store was damaged, and is kept as {store.set_aside()}"
@@ -64,8 +108,9 @@ class SafeStore:
     def save(self, incident: Incident) -> None:
         if self._store is not None:
             self._unsaved[incident.id] = incident
-            if len(self._unsaved) > _MAX_UNSAVED:
-                del self._unsaved[next(iter(self._unsaved))]
+            resolved = [each.id for each in self._unsaved.values() if each.resolved_at]
+            if len(resolved) > _MAX_UNSAVED:
+                del self._unsaved[resolved[0]]
             self.use(self._flush)
 
     def why_unstored(self, incident: Incident) -> str | None:
@@ -89,3 +134,12 @@ class SafeStore:
             self.use(self._flush)
         if self._store is not None:
             self._store.close()
+
+
+def _take_turn(folder: int) -> None:
+    deadline = time.monotonic() + _LONGEST_TURN
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(0.005)

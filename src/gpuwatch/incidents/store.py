@@ -44,6 +44,10 @@ class DamagedStoreError(StoreError):
     pass
 
 
+class FullStoreError(StoreError):
+    """There may be no room on its disk."""
+
+
 def without_evidence(incident: Incident) -> Incident:
     return replace(incident, stacks=(), stderr=None, ranks=(), gpus=(), libraries={}, before=())
 
@@ -124,7 +128,8 @@ class Store:
             if _shows_damage(error):
                 raise DamagedStoreError(message) from None
             self.close()
-            raise StoreError(message) from None
+            full = getattr(error, "sqlite_errorcode", 0) & 0xFF in _NO_ROOM
+            raise (FullStoreError if full else StoreError)(message) from None
 
     def check(self) -> None:
         with self._open() as db:
@@ -205,7 +210,7 @@ class Store:
         if incident.resolved_at is None:
             if user is not None and incident.scope == "node":
                 raise UserError("only root and service.group may acknowledge a fault of the node")
-            if not incident.event and incident.scope == "node":
+            if not incident.event and incident.scope == "node" and not incident.awaits_repair:
                 raise UserError(
                     f"incident {incident.id} is still going on; it resolves when that ends"
                 )
@@ -216,6 +221,9 @@ class Store:
                 )
             self.save(incident)
         return incident
+
+    def get(self, identifier: str) -> Incident | None:
+        return next(iter(self._select("WHERE id = :id", id=identifier)), None)
 
     def latest(self, key: str) -> Incident | None:
         found = self._select("WHERE key = :key ORDER BY updated DESC LIMIT 1", key=key)

@@ -1,37 +1,60 @@
-"""Opens, updates and resolves incidents as findings come and go."""
+"""Opens, updates and resolves incidents as findings come and go.
+
+A condition ends only on evidence that it is over: its processes are gone, or a watch that could
+have found it again has not. A reading that is missing, or still to come, ends nothing.
+"""
 
 import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
 from gpuwatch.config import Config
-from gpuwatch.diagnosis.machine.memory import LEAK_WINDOW
 from gpuwatch.incidents.safe_store import SafeStore
+from gpuwatch.incidents.sameness import (
+    alerts_again,
+    is_milder,
+    is_read_again,
+    is_same_death,
+    is_same_hang,
+)
 from gpuwatch.incidents.store import Store, without_evidence
-from gpuwatch.model.incidents import SEVERITY_ORDER, Ending, Finding, Incident, Trend
+from gpuwatch.model.incidents import Ending, Finding, Incident, Trend
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.report import Source, wall_time
 from gpuwatch.model.text import digest
+from gpuwatch.system import procfs
 
 _GRACE = 1.5  # seconds that a condition may go unseen, so that one odd reading does not flap it
 _HISTORY = 50
-_SAME_EVENT = 5.0  # seconds
 _RUNS_HEAD_START, _CAUSES_HEAD_START, _SAME_DEATH = 10.0, 4.0, 60.0  # seconds
+_REFRESH = 30.0  # seconds between saves of a condition that takes a while to find
+_UNREAD = Source(
+    "incidents",
+    "failed",
+    "the incidents that were open before this start can't be read",
+    "See the source `store`.",
+)
+# Whether the watch now sees what an incident is about. It is also told whether that was resumed.
+Sees = Callable[[Incident, bool], bool]
 
 
 @dataclass
 class _Open:
     incident: Incident
     seen: float
-    dormant: bool = False  # left open by an earlier process, and not yet seen again
+    resumed: bool = False  # left open by an earlier process, and neither found again nor disproved
+    stands_until: float = -math.inf  # before then, it has not had the time to be found again
     missed: int = 0  # ticks in a row that have not found it
     ending: Ending | None = None  # of its job, as last seen
+    saved: float = -math.inf
+    # The account of its culprits before the present one, and when that was replaced.
+    earlier: tuple[Incident, float] | None = None
 
 
 class IncidentTracker:
@@ -57,6 +80,7 @@ class IncidentTracker:
         self._shared: list[tuple[Finding, float]] = []  # each with the time to give up on `run`
         self._past: deque[Incident] = deque(maxlen=_HISTORY)
         self._store = SafeStore(directory, config.store, lambda: self.open)
+        self._resume_failed = self.has_resumed = False
 
     def why_unstored(self, incident: Incident) -> str | None:
         return self._store.why_unstored(incident)
@@ -66,8 +90,8 @@ class IncidentTracker:
 
     @property
     def sources(self) -> list[Source]:
-        healthy = [Source("store", "ok")] if self._history else []
-        return [self._store.problem] if self._store.problem else healthy
+        own = self._store.problem or (Source("store", "ok") if self._history else None)
+        return [*filter(None, [own]), *[_UNREAD] * (self._history and self._resume_failed)]
 
     @property
     def store_seconds(self) -> float:
@@ -75,7 +99,7 @@ class IncidentTracker:
 
     @property
     def open(self) -> list[Incident]:
-        return [e.incident for e in self._open.values() if self._history or not e.dormant]
+        return [e.incident for e in self._open.values() if self._history or not e.resumed]
 
     @property
     def past(self) -> list[Incident]:
@@ -85,33 +109,51 @@ class IncidentTracker:
     def awaits_another_watch(self) -> bool:
         return bool(self._shared)
 
-    def resume(self, now: float, jobs: Collection[str]) -> None:
-        """Take over what others left open. Without `history`, only the machine's part."""
-        if self._history:
-            self._store.use(Store.check)
-            stored = self._store.use(lambda store: store.recent(_HISTORY, whole=False)) or []
-            self._past.extend(incident for incident in reversed(stored) if incident.resolved_at)
-        for incident in self._store.use(Store.unresolved) or []:
-            if incident.key in self._open:
-                continue
-            age = (wall_time() - incident.updated_at).total_seconds()
-            over = age > self._watch.hold if incident.event else incident.job not in {None, *jobs}
-            if over or age > time.clock_gettime(time.CLOCK_BOOTTIME):
-                self._open[incident.key] = _Open(
-                    incident, now, ending="ended" if incident.job else None
-                )
-                self._resolve(incident.key, quietly=not self._history)
-            elif incident.event:
-                if self._history or incident.kind in (Kind.GPU_FAULT, Kind.LINK_FAULT):
-                    self._open[incident.key] = _Open(incident, now - age)
-            elif self._history or not incident.job:
-                # It stands for as long as it can take to be found again.
-                steps = 2 * (LEAK_WINDOW if incident.kind is Kind.MEMORY_LEAK else 1)
-                until = now + steps * self._watch.stall_after
-                self._open[incident.key] = _Open(incident, until, dormant=True)
+    def current(self, also: Iterable[str]) -> list[Incident]:
+        """The open incidents, and those with the ids in `also` that are still known."""
+        known = {incident.id: incident for incident in (*self._past, *self.open)}
+        others = (known.get(each) or self._stored_as(each) for each in also)
+        return [*self.open, *(i for i in others if i and i.resolved_at)]
 
-    def expire(self, now: float, endings: Mapping[str, Ending | None] = {}) -> None:
-        """Resolve conditions that were not recorded again, and events that are old or seen to.
+    def resume(self, now: float) -> list[Incident]:
+        """Takes over what others left open, and returns it. Call it until `has_resumed`.
+
+        Without `history`, it takes only the machine's part.
+        """
+        if self._history:
+            self._store.read(Store.check)
+        unresolved = self._store.read(Store.unresolved)
+        self._resume_failed = unresolved is None and self._store.exists
+        self.has_resumed = not self._resume_failed
+        if self._history and unresolved is not None:
+            stored = self._store.read(lambda store: store.recent(_HISTORY, whole=False)) or []
+            self._past.extend(incident for incident in reversed(stored) if incident.resolved_at)
+        for incident in unresolved or []:
+            self._take_over(incident, now)
+        return [entry.incident for entry in self._open.values()]
+
+    def _take_over(self, incident: Incident, now: float) -> None:
+        age, known = _age(incident), self._open.get(incident.key)
+        rebooted = age > time.clock_gettime(time.CLOCK_BOOTTIME)
+        if incident.event and not incident.awaits_repair:
+            over = rebooted or age > self._watch.hold
+        else:
+            over = rebooted or _have_ended(incident)
+        if known and known.incident.id == incident.id:
+            return
+        if over or known:
+            self._resolve(_Open(incident, now, ending="ended"), quietly=not self._history)
+        elif incident.event:
+            if self._history or incident.kind in (Kind.GPU_FAULT, Kind.LINK_FAULT):
+                self._open[incident.key] = _Open(incident, now - age)
+        elif self._history or not (incident.job and incident.pids):
+            until = now + max(incident.window, 2 * self._watch.stall_after)
+            self._open[incident.key] = _Open(incident, now, resumed=True, stands_until=until)
+
+    def expire(
+        self, now: float, endings: Mapping[str, Ending | None] = {}, sees: Sees = lambda *_: True
+    ) -> None:
+        """Resolves conditions that are over, and events that are old or seen to.
 
         `endings` has each job that is in view, and how it has ended if it has.
         """
@@ -121,75 +163,78 @@ class IncidentTracker:
             if entry.incident.job and entry.incident.scope == "job":
                 entry.ending = endings.get(entry.incident.job, entry.ending or "ended")
             entry.missed += 1
-            # The tick that found it counts too, so one slow tick without it is not enough.
-            gone = now - entry.seen > _GRACE and entry.missed > 2
-            if now - entry.seen > self._watch.hold if entry.incident.event else gone:
-                self._resolve(key)
+            if self._is_over(entry, now, sees):
+                self._resolve(self._open.pop(key))
         self._store.maintain()
+
+    def _is_over(self, entry: _Open, now: float, sees: Sees) -> bool:
+        incident = entry.incident
+        if incident.event:
+            old = now - entry.seen > self._watch.hold
+            return old and (not incident.awaits_repair or sees(incident, False))
+        # The tick that found it counts too, so one slow tick without it is not enough.
+        if now - entry.seen <= _GRACE or entry.missed <= 2:
+            return False
+        if _have_ended(incident):
+            return True
+        if not sees(incident, entry.resumed):
+            entry.stands_until = max(entry.stands_until, now + incident.window)
+        elif now > entry.stands_until:
+            if not entry.resumed:
+                return True
+            if self._history:  # from the next tick on, a milder finding may take its place
+                entry.resumed, entry.missed = False, 0
+        return False
 
     def _take_acknowledgements(self) -> None:
         """They are written to the store by another process, so they work with the daemon down."""
         changed = self._store.use(Store.changed) if self._open else False
         for key, entry in list(self._open.items()) if changed else ():
             ours = entry.incident
-            if (stored := self._latest(key)) is None or stored.id != ours.id:
+            if (stored := self._stored_as(ours.id)) is None:
                 continue
-            if stored.acknowledged_at and stored.resolved_at and ours.event:
+            if stored.resolved_at and (entry.resumed or (stored.acknowledged_at and ours.event)):
                 del self._open[key]
                 self._remember(stored)
                 self._announce(stored)
-            elif (
-                stored.acknowledged_at and not ours.acknowledged_at and not _is_worse(ours, stored)
-            ):
+            elif stored.acknowledged_at and ours.counts and not alerts_again(ours, stored):
                 entry.incident = replace(ours, acknowledged_at=stored.acknowledged_at)
                 self._announce(entry.incident)
             elif stored.resolved_at and self._history and ours.event:
                 # `run` resolves its incidents as it exits, which would bar acknowledging this.
                 self._store.save(ours)
 
-    def _latest(self, key: str) -> Incident | None:
-        return self._store.use(lambda store: store.latest(key))
+    def _stored_as(self, identifier: str) -> Incident | None:
+        return self._store.read(lambda store: store.get(identifier))
 
     def _remember(self, incident: Incident) -> None:
         stored = self._history and self._store.problem is None
         self._past.append(without_evidence(incident) if stored else incident)
+
+    def _drop_from_past(self, incident: Incident) -> None:
+        self._past = deque((i for i in self._past if i.id != incident.id), _HISTORY)
 
     def share(self, finding: Finding, now: float) -> None:
         """For a death of which a `gpuwatch run` may have the better account.
 
         Its tracer has the stack. With a `run` for each rank, another's may have the cause.
         """
-        if (
-            finding.event
-            and self._directory
-            and not (finding.is_about_a_hang and finding.key in self._open)
-        ):
-            self._shared.append(
-                (
-                    finding,
-                    now
-                    + (
-                        _CAUSES_HEAD_START
-                        if finding.consequence and not self._history
-                        else _RUNS_HEAD_START
-                    ),
-                )
-            )
-        else:
+        if not finding.event or not self._directory or self._open_hang(finding):
             self.record(finding, now)
+            return
+        awaits_cause = finding.consequence and not self._history
+        head_start = _CAUSES_HEAD_START if awaits_cause else _RUNS_HEAD_START
+        self._shared.append((finding, now + head_start))
 
     def _take_shared(self, now: float) -> None:
         waiting, self._shared = self._shared, []
-        recent = (
-            self._store.use(lambda store: store.since(time.time() - _SAME_DEATH))
-            if waiting
-            else None
-        )
+        since = time.time() - _SAME_DEATH
+        recent = self._store.use(lambda store: store.since(since)) if waiting else None
         for finding, deadline in waiting:
-            if theirs := next((i for i in recent or () if _is_same_death(finding, i)), None):
+            if theirs := next((i for i in recent or () if is_same_death(finding, i)), None):
                 incident, known = replace(theirs, resolved_at=None), theirs.key in self._open
                 self._open[incident.key] = _Open(incident, time.monotonic())
-                self._past = deque((i for i in self._past if i.id != incident.id), _HISTORY)
+                self._drop_from_past(incident)
                 if not known:
                     self._announce(incident)
             elif now > deadline:
@@ -197,133 +242,160 @@ class IncidentTracker:
             else:
                 self._shared.append((finding, deadline))
 
-    def _new_id(self, finding: Finding) -> str:
-        """Two watches that share a store and open a job's hang at one moment make one incident."""
-        if not finding.is_about_a_hang:
-            return os.urandom(4).hex()
-        known = (*reversed(self._past), self._latest(finding.key))
-        earlier = next((i for i in known if i and i.key == finding.key and i.resolved_at), None)
-        return digest(f"{self._directory} {finding.key} {earlier and earlier.id}")
+    def _open_hang(self, finding: Finding) -> _Open | None:
+        alike = (e for e in self._open.values() if is_same_hang(finding, e.incident))
+        return self._open.get(finding.key) or next(alike, None) if finding.is_about_a_hang else None
 
     def record(self, finding: Finding, now: float) -> Incident:
-        entry = self._open.get(finding.key)
+        if entry := self._open.get(finding.key) or self._open_hang(finding):
+            return self._update(finding, entry.incident, entry, now)
+        with self._store.alone():  # or two watches that find it together would each open one
+            return self._update(finding, self._continued(finding), None, now)
+
+    def _update(
+        self, finding: Finding, before: Incident | None, entry: _Open | None, now: float
+    ) -> Incident:
+        if before is not None and is_read_again(finding, before):
+            return before
+        # After a restart a fault looks milder until it has been watched for as long again.
+        if (
+            entry
+            and (entry.resumed or _is_unrepaired(entry))
+            and is_milder(finding, entry.incident)
+        ):
+            return entry.incident
         if entry and finding.event and not entry.incident.event and _has_native(entry.incident):
             finding = replace(finding, stacks=entry.incident.stacks)  # taken while it still hung
-        before = entry.incident if entry else self._stored(finding)
-        if before is not None and _is_known(finding, before):
-            return before
-        moment = wall_time()
-        if before is None:
-            after = Incident(
-                **asdict(finding),
-                id=self._new_id(finding),
-                opened_at=moment,
-                updated_at=moment,
-                before=self._before(finding),
-            )
-        else:
-            # A job's hang happens once, however many watches see it end.
-            repeats = before.count + (
-                before.event and finding.event and not finding.is_about_a_hang
-            )
-            after = Incident(
-                **asdict(finding),
-                id=before.id,
-                opened_at=before.opened_at,
-                updated_at=moment,
-                count=repeats,
-                before=self._before(finding) if repeats > before.count else before.before,
-                acknowledged_at=None if _is_worse(finding, before) else before.acknowledged_at,
-            )
-            self._past = deque((i for i in self._past if i.id != after.id), _HISTORY)
-        self._open[finding.key] = _Open(after, now)
-        news = entry is None or _headline(entry.incident) != _headline(after)
+        after = self._opened(finding) if before is None else self._carried_on(finding, before)
+        self._open[after.key] = fresh = _Open(after, now, saved=entry.saved if entry else -math.inf)
+        news = entry is None or entry.incident.headline != after.headline
+        if entry and not news:
+            changed = entry.incident.culprits != after.culprits
+            fresh.earlier = (entry.incident, now) if changed else entry.earlier
         news |= bool(entry and entry.incident.acknowledged_at and not after.acknowledged_at)
-        if news or finding.event or (before and _has_native(after) and not _has_native(before)):
-            self._store.save(after)
+        richer = before is not None and _has_native(after) and not _has_native(before)
+        if news or finding.event or richer or (finding.window and now > fresh.saved + _REFRESH):
+            self._save(after)
+            fresh.saved = now
         if news:
             self._announce(after)
         return after
 
-    def _stored(self, finding: Finding) -> Incident | None:
-        """The incident that this finding continues: an open one, or an event that recurs."""
-        known = self._latest(finding.key)
-        recurs = known and finding.event and (known.event or _is_known(finding, known))
-        return known if known and (not known.resolved_at or recurs) else None
-
-    def _resolve(self, key: str, *, quietly: bool = False) -> None:
-        moment = wall_time()
-        entry = self._open.pop(key)
-        resolved = replace(
-            entry.incident, resolved_at=moment, updated_at=moment, ending=_ending(entry)
+    def _opened(self, finding: Finding) -> Incident:
+        moment, before = wall_time(), self._before(finding)
+        identifier = self._new_id(finding)
+        return Incident(
+            **asdict(finding), id=identifier, opened_at=moment, updated_at=moment, before=before
         )
-        self._store.save(resolved)
+
+    def _carried_on(self, finding: Finding, before: Incident) -> Incident:
+        self._drop_from_past(before)
+        # A job's hang happens once, however many watches see it end.
+        repeats = before.event and finding.event and not finding.is_about_a_hang
+        return Incident(
+            **asdict(replace(finding, key=before.key)),
+            id=before.id,
+            opened_at=before.opened_at,
+            updated_at=wall_time(),
+            count=before.count + repeats,
+            before=self._before(finding) if repeats else before.before,
+            acknowledged_at=None if alerts_again(finding, before) else before.acknowledged_at,
+        )
+
+    def _new_id(self, finding: Finding) -> str:
+        """A condition that could not be stored gets the same id again after a restart."""
+        stored = self._store.read(lambda store: [store.latest(finding.key)])
+        if finding.event or (stored is None and self._store.exists):
+            return os.urandom(4).hex()
+        known = (*reversed(self._past), *(stored or ()))
+        earlier = next((i.id for i in known if i and i.key == finding.key and i.resolved_at), None)
+        return digest(f"{procfs.boot_id()} {self._directory} {finding.key} {earlier}")
+
+    def _continued(self, finding: Finding) -> Incident | None:
+        """The stored incident that this finding continues: an open one, or an event that recurs."""
+        known = self._store.read(lambda store: store.latest(finding.key))
+        recurs = known and finding.event and (known.event or is_read_again(finding, known))
+        if known and (not known.resolved_at or recurs):
+            return known
+        others = self._store.read(Store.unresolved) if finding.is_about_a_hang else None
+        alike = (i for i in others or () if is_same_hang(finding, i) and not _have_ended(i))
+        return next(alike, None)
+
+    def _save(self, incident: Incident) -> None:
+        """A watch that sees only ranks that wait must not replace another's culprit with none."""
+        theirs = self._stored_as(incident.id) if incident.unseen and not self._history else None
+        if theirs is None or theirs.unseen or not theirs.culprits:
+            self._store.save(incident)
+        elif incident.resolved_at and not theirs.resolved_at:
+            self._store.save(_resolved(theirs, incident.ending))
+
+    def _resolve(self, entry: _Open, *, quietly: bool = False) -> None:
+        incident, (earlier, until) = entry.incident, entry.earlier or (entry.incident, -math.inf)
+        if entry.seen - until < _GRACE and not incident.event:
+            # The last look caught the job as it set off again, and does not tell what held it.
+            told = {name: getattr(earlier, name) for name in ("summary", "advice", "culprits")}
+            incident = replace(incident, **told)
+        resolved = _resolved(incident, _ending(entry))
+        self._save(resolved)
         if not quietly:
             self._remember(resolved)
             self._announce(resolved)
 
-    def close(self, *, resolve: bool, ending: Ending | None = None) -> None:
+    def close(
+        self, *, resolve: bool, ending: Ending | None = None, sees: Sees = lambda *_: True
+    ) -> None:
         """With `resolve`, what they were about has ended with this process's command."""
         self._take_shared(math.inf)
         self._take_acknowledgements()
         for entry in self._open.values():
-            if entry.dormant:
-                over = entry.incident.job is None and not self._history
+            incident = entry.incident
+            if entry.resumed:
+                # One look has waited for every sign that it saw, but can't watch a counter grow.
+                lapsed = incident.kind is not Kind.LINK_FAULT or _age(incident) > incident.window
+                over = not self._history and lapsed and sees(incident, True)
             else:
-                over = resolve and entry.incident.scope == "job"
+                over = resolve and incident.scope == "job"
             if over:
-                entry.ending = ending or entry.ending or ("ended" if entry.incident.job else None)
-                self._store.save(
-                    replace(entry.incident, resolved_at=wall_time(), ending=_ending(entry))
-                )
-            elif not entry.dormant and not entry.incident.event:
-                self._store.save(entry.incident)
+                entry.ending = ending or entry.ending or ("ended" if incident.job else None)
+                self._resolve(entry, quietly=True)
+            elif not entry.resumed and not incident.event:
+                self._save(incident)
         self._store.close()
 
 
+def _age(incident: Incident) -> float:
+    return (wall_time() - incident.updated_at).total_seconds()
+
+
+def _have_ended(incident: Incident) -> bool:
+    """Whether the processes of a job's incident are all gone. A younger one has a reused pid."""
+
+    def runs(pid: int) -> bool:
+        try:
+            stat = procfs.stat(pid)
+        except OSError:
+            return False
+        return stat.state != "Z" and stat.age > _age(incident) - 1
+
+    return incident.scope == "job" and bool(incident.pids) and not any(map(runs, incident.pids))
+
+
+def _is_unrepaired(entry: _Open) -> bool:
+    return entry.incident.event and entry.incident.awaits_repair
+
+
+def _resolved(incident: Incident, ending: str | None) -> Incident:
+    moment = wall_time()
+    return replace(incident, resolved_at=moment, updated_at=moment, ending=ending)
+
+
 def _ending(entry: _Open) -> Ending:
-    """A hang is as its job ended. Any other event has simply become old."""
-    if entry.incident.event and not (entry.incident.is_about_a_hang and entry.ending):
+    """A hang is as its job ended. Any other event that needed no repair has simply become old."""
+    incident = entry.incident
+    ends_with_job = incident.is_about_a_hang and entry.ending
+    if incident.event and not incident.awaits_repair and not ends_with_job:
         return "expired"
     return entry.ending or "recovered"
-
-
-def _is_worse(finding: Finding, acknowledged: Incident) -> bool:
-    """Or different: then it is news again."""
-    kind, severity, culprits = _headline(finding)
-    known_kind, known_severity, known_culprits = _headline(acknowledged)
-    graver = SEVERITY_ORDER[severity] < SEVERITY_ORDER[known_severity]
-    return finding.event or graver or (kind, culprits) != (known_kind, known_culprits)
-
-
-def _is_known(finding: Finding, incident: Incident) -> bool:
-    """An Xid comes both as an event and in the kernel log, which is read again at each start."""
-    if not finding.event or finding.occurred is None or incident.occurred is None:
-        return False
-    worse = SEVERITY_ORDER[finding.severity] < SEVERITY_ORDER[incident.severity]
-    return finding.occurred < incident.occurred + _SAME_EVENT and not worse
-
-
-def _is_same_death(finding: Finding, incident: Incident) -> bool:
-    pids = {culprit.pid for culprit in finding.culprits} - {None}
-    alike = incident.job == finding.job or any(c.pid in pids for c in incident.culprits)
-    # A job that is started again meets at the same place, so the cause must be a fresh one.
-    fresh = (wall_time() - incident.updated_at).total_seconds() < 3 * _CAUSES_HEAD_START
-    alike |= (
-        finding.consequence
-        and fresh
-        and finding.meeting is not None
-        and finding.meeting == incident.meeting
-    )
-    return alike and incident.event and incident.kind is not Kind.GPU_FAULT
-
-
-def _headline(incident: Finding) -> tuple[Kind, str, object]:
-    return (
-        incident.kind,
-        incident.severity,
-        [(c.rank, c.pid) for c in incident.culprits if not incident.event],
-    )
 
 
 def _has_native(incident: Incident) -> bool:

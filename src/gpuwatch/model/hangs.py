@@ -159,6 +159,7 @@ class HangVerdict(Struct, frozen=True):
     waited: float | None = None
     warning_in: float | None = None  # of a wait that could be work, if it goes on
     timeout_in: float | None = None
+    unseen: bool = False  # it may be waiting for a rank on another host
     timed_out: bool = False
     timeout: float | None = None  # that ran out
     not_ruled_out: Sequence[int] = ()  # ranks that left no evidence either way

@@ -75,6 +75,7 @@ class Finding(Masked, frozen=True, kw_only=True):
     waited_seconds: float | None = None
     timeout_in_seconds: float | None = None
     proved: bool = False  # a hang that can't be work in progress
+    could_be_work: bool = False
     warning_in_seconds: float | None = None  # of a wait that could be work, if it goes on
     lost_share: float | None = None
     lasted_seconds: float | None = None  # of a straggler
@@ -92,8 +93,23 @@ class Finding(Masked, frozen=True, kw_only=True):
     adapter: str | None = None  # the InfiniBand or RoCE device that has the fault
     only_slows: bool = False  # a fault that stops nothing, or a straggler whose GPU is slow
     nobody_missing: bool = False  # every rank has made the call that hangs
+    unseen: bool = False  # the wait may end at a rank on another host, which may be at work
+    awaits_repair: bool = False  # time does not heal it, so only a repair or a person can end it
+    window: float = 0.0  # the seconds of readings that it takes to find this condition
+    baseline: dict[str, float] = field(default_factory=dict)  # what a link was when it was healthy
     gpus: tuple[Gpu, ...] = ()
     stacks: tuple[ProcessStack, ...] = ()
+
+    @property
+    def headline(self) -> tuple[Kind, Severity, list[tuple[int | None, int | None]]]:
+        """A change in this is news."""
+        culprits = [(c.rank, c.pid) for c in self.culprits if not self.event]
+        return self.kind, self.severity, culprits
+
+    @property
+    def pids(self) -> set[int]:
+        parts: tuple[Culprit | RankRow, ...] = (*self.culprits, *self.ranks)
+        return {part.pid for part in parts if part.pid}
 
     @property
     def is_about_a_hang(self) -> bool:

@@ -98,6 +98,7 @@ class Death(Struct, frozen=True):
     stderr: str | None = None  # if it had a file of its own
     kernel_line: str | None = None
     out_of_memory: bool = False  # on the kernel's or the cgroup's evidence
+    missed: bool = False  # it was killed, and the program that it worked for lived on or failed
 
     @property
     def is_crash(self) -> bool:

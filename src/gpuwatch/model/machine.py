@@ -26,6 +26,8 @@ class ProcessUse(Struct, frozen=True):
     rank: int | None = None
     private_bytes: int | None = None  # its RSS less mapped files, which the kernel can drop
     room_bytes: int | None = None  # host memory left to it
+    read_bytes: int = 0  # from files and pipes so far
+    collectives: int | None = None  # that its job has made, if a recorder counts them
     orphaned: bool = False  # it is a rank or worker, and its launcher has gone
     adapters: tuple[str, ...] = ()  # the InfiniBand or RoCE devices that it has open
 
@@ -116,3 +118,7 @@ class MachineVerdict(Struct, frozen=True):
     seconds_left: float = 0.0
     port: Port | None = None
     link_faults: Sequence[LinkFault] = ()  # the worst is first
+    window: float = 0.0  # the seconds of readings that it takes to find
+    baseline: dict[str, float] = {}  # what a link was when it was healthy
+    awaits_repair: bool = False
+    bygone: bool = False  # an event from before the watch, of a GPU that now reads as healthy

@@ -42,6 +42,7 @@ class Party(Masked, frozen=True, omit_defaults=True):
     frame: Frame | None = None
     working: bool = False  # it, or a process below it, uses the CPU
     stopped: bool = False
+    executable: str = ""  # the kernel's name for it: "srun", where `program` is the script it runs
 
 
 class Obstacle(Masked, frozen=True, omit_defaults=True):
@@ -62,6 +63,7 @@ class Obstacle(Masked, frozen=True, omit_defaults=True):
     stirs: bool = False  # a spin's native stack changes, as it would at work
     predates: bool = False  # the lock file is older than the process that waits for it
     own_alarm: bool = False  # the socket is the one through which an event loop wakes itself
+    ends_in: float | None = None  # of a sleep: the most seconds that were left of it
 
 
 class Thrown(Masked, frozen=True, omit_defaults=True):

@@ -16,7 +16,7 @@ from gpuwatch.model.stacks import ProcessStack
 
 Status = Literal["ok", "warning", "critical", "unknown"]
 SourceState = Literal["ok", "absent", "denied", "failed", "timeout"]
-_ESSENTIAL = ("gpus", "jobs", "recorder")  # the other sources only add detail
+_ESSENTIAL = ("gpus", "jobs", "recorder", "incidents")  # the other sources only add detail
 EXIT_CODES: dict[Status, int] = {"ok": 0, "warning": 1, "critical": 2, "unknown": 3}
 
 
@@ -55,6 +55,7 @@ class Job(Masked, frozen=True):
     step_seconds: float | None = None
     pace: Pace = Pace()
     muted: bool = False
+    stuck: bool = False  # it is hung, and neither work nor another host is likely to explain that
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -48,8 +48,11 @@ class MachineSensor:
         members: dict[int, Membership] = {}
         for job in sorted(jobs, key=lambda job: not job.solo):
             live = [rank for rank in job.ranks if rank.death is None]
-            members |= {pid: (job.id, rank.rank) for rank in live for pid in rank.children}
-            members |= {rank.pid: (job.id, rank.rank) for rank in live}
+            newest = (rank.collectives[-1].id + 1 for rank in live if rank.collectives)
+            counted = len(live) > 1 and all(rank.recorder == "on" for rank in live)
+            made = max(newest, default=0 if counted else None)
+            own = {rank.pid: Membership(job.id, rank.rank, made) for rank in live}
+            members |= {pid: own[rank.pid] for rank in live for pid in rank.children} | own
         on_gpus = {process.pid for gpu in reading.gpus for process in gpu.processes or ()}
         self._processes.sample(on_gpus, members, settings.sustained / 4)
         describe = self._processes.describe

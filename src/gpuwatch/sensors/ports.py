@@ -14,6 +14,10 @@ from gpuwatch.system.deadlines import Guard
 
 _LOOK_AGAIN = 30.0  # seconds, on a machine with no adapter
 _ERRORS = [name for name in LIMITS if not name.startswith(("aer_", "nvlink_"))]
+_TRAFFIC = (
+    (4, "counters", ("port_xmit_data", "port_rcv_data")),
+    (1, "hw_counters", ("tx_bytes", "rx_bytes")),
+)
 _UP = ("ACTIVE", "ACTIVE_DEFER")
 
 
@@ -24,9 +28,18 @@ def _text(path: str) -> str:
         return ""
 
 
-def _counter(port: str, name: str) -> int | None:
-    text = _text(f"{port}/counters/{name}")
+def _counter(port: str, name: str, folder: str = "counters") -> int | None:
+    text = _text(f"{port}/{folder}/{name}")
     return int(text) if text.isdecimal() else None  # some adapters write "N/A (no PMA)"
+
+
+def _moved_bytes(port: str) -> int | None:
+    """InfiniBand's counters are in words of four bytes. EFA has only its own, in bytes."""
+    for unit, folder, names in _TRAFFIC:
+        sent, received = (_counter(port, name, folder) for name in names)
+        if sent is not None and received is not None:
+            return unit * (sent + received)
+    return None
 
 
 class PortSensor:
@@ -79,7 +92,6 @@ def _port(path: str) -> Port | None:
     if not logical:
         return None
     adapter, rate = os.path.dirname(os.path.dirname(path)), _text(f"{path}/rate").partition(" ")[0]
-    words = [_counter(path, name) for name in ("port_xmit_data", "port_rcv_data")]
     errors = {name: _counter(path, name) for name in (_ERRORS if logical in _UP else ())}
     return Port(
         os.path.basename(adapter),
@@ -89,7 +101,7 @@ def _port(path: str) -> Port | None:
         roce=_text(f"{path}/link_layer") == "Ethernet",
         gbps=float(rate) if rate.replace(".", "", 1).isdecimal() else None,
         downs=_counter(path, "link_downed"),
-        moved_bytes=None if None in words else 4 * sum(filter(None, words)),
+        moved_bytes=_moved_bytes(path),
         errors={name: n for name, n in errors.items() if n is not None}
         | pci.error_counts(f"{adapter}/device"),
     )

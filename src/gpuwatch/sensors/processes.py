@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -27,7 +28,12 @@ _SLURM_JOB = re.compile(r"slurm.*/job_(\d+)")
 _MANY = 16  # processes on GPUs, beyond which they too are read less often
 _OFF_GPU_PAUSE = 3.0  # seconds. Workers are many, and only their slow trend matters.
 _LISTING_PAUSE = 30.0  # between looks at the files that a rank has open
-Membership = tuple[str | None, int | None]  # job and rank
+
+
+class Membership(NamedTuple):
+    job: str | None = None
+    rank: int | None = None
+    collectives: int | None = None
 
 
 @dataclass
@@ -95,7 +101,7 @@ class ProcessSensor:
                 if member is None and not _is_the_gpus_process(pid):
                     return
                 known = _introduce(stat)
-            _measure(known, stat, member or (None, None), room(known.cgroup))
+            _measure(known, stat, member or Membership(), room(known.cgroup))
             if on_gpu:
                 _check_lineage(known, stat)
             if member and known.read_at - known.listed_at > min(_LISTING_PAUSE, stat.age / 4):
@@ -150,7 +156,7 @@ def _introduce(stat: procfs.Stat) -> _Known:
 
 
 def _measure(known: _Known, stat: procfs.Stat, member: Membership, room: int) -> None:
-    now, (job, rank) = time.monotonic(), member
+    now, (job, rank, collectives) = time.monotonic(), member
     pages = procfs.read(f"/proc/{stat.pid}/statm").split()[1:3]
     resident, shared = (int(count) * mmap.PAGESIZE for count in pages)
     percent = known.details.cpu_percent
@@ -162,8 +168,16 @@ def _measure(known: _Known, stat: procfs.Stat, member: Membership, room: int) ->
         known.details, cpu_percent=percent, rss_bytes=resident, job=job, rank=rank
     )
     known.use = replace(
-        known.use, job=job, rank=rank, private_bytes=resident - shared, room_bytes=room
+        known.use,
+        job=job,
+        rank=rank,
+        private_bytes=resident - shared,
+        room_bytes=room,
+        collectives=collectives,
     )
+    with contextlib.suppress(OSError):
+        io = procfs.fields(f"/proc/{stat.pid}/io")
+        known.use = replace(known.use, read_bytes=int(io["rchar"]) + int(io["read_bytes"]))
     with contextlib.suppress(OSError):
         path = f"/proc/{stat.pid}/root/dev/shm"
         space = os.statvfs(path)

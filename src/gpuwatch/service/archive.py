@@ -38,7 +38,7 @@ def recent(limit: int, wanted: Selection = EVERYTHING, *, whole: bool = False) -
         request = Request("incidents", limit=min(limit, MAX_LISTED), selection=wanted)
         served = ask(config.socket_paths(), request, list[Incident])
         answered |= served is not None
-        for incident in filter(wanted.has, served or ()):  # an older daemon does not filter
+        for incident in served or ():
             if incident.id not in found:
                 found[incident.id] = _served("incident", incident.id) if whole else incident
     except UserError as error:

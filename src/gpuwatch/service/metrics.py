@@ -82,10 +82,10 @@ def _samples(measures: Measures) -> Iterator[Sample]:
     yield "build_info", {"version": __version__}, 1
     yield "status", {}, EXIT_CODES[report.status]
     yield "last_sample_timestamp_seconds", {}, report.time.timestamp()
-    for source in report.sources:
-        labels = {"source": source.name}
-        yield "source_success", labels, not source.blind
-        yield "source_duration_seconds", labels, measures.source_seconds.get(source.name)
+    blind = {source.name for source in report.sources if source.blind}
+    for name in dict.fromkeys(source.name for source in report.sources):  # a name may repeat
+        yield "source_success", {"source": name}, name not in blind
+        yield "source_duration_seconds", {"source": name}, measures.source_seconds.get(name)
     opened = Counter((i.kind, i.severity, i.scope) for i in report.incidents if i.counts)
     for (kind, severity, scope), number in opened.items():
         yield "incidents_open", {"kind": kind, "severity": severity, "scope": scope}, number

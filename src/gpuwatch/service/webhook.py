@@ -8,8 +8,6 @@ import sys
 import urllib.error
 import urllib.request
 
-REFUSED = 65  # the exit status when trying again would not help
-
 
 def main() -> int:
     url, body = sys.stdin.buffer.readline().decode().strip(), sys.stdin.buffer.read()
@@ -30,7 +28,7 @@ def main() -> int:
     if 200 <= status < 300:
         return 0
     print(f"HTTP status {status}", file=sys.stderr)
-    return 1 if status >= 500 or status in (408, 429) else REFUSED
+    return 1
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpuwatch.model.errors import UserError
 from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.machine import MachineState
+from gpuwatch.stress.schedulers import is_in_allocation, scheduler
 from gpuwatch.system import procfs
 
 # The most memory in use, as a share, and the most utilisation. A process in another container
@@ -52,11 +53,16 @@ def _is_idle(gpu: Gpu) -> bool:
     return known and quiet and (spare or gpu.holds_page_cache)
 
 
-def idle(machine: MachineState, exclusive: Sequence[str]) -> Devices:
+def idle(machine: MachineState, exclusive: Sequence[str], *, unattended: bool = False) -> Devices:
+    """An `unattended` round may begin just as the job that shares our allocation does."""
     if machine.source.blind:
         return Devices(unavailable="the GPUs can't be read, so none is known to be idle")
     if not (gpus := _allotted(machine.gpus)):
         return Devices()
+    if (owner := scheduler()) and (unattended or not is_in_allocation()):
+        gpus = [gpu for gpu in gpus if _named(gpu, exclusive)]
+        if not gpus:
+            return Devices(unavailable=f"{owner} may have given any GPU to a job")
     # Using an exclusive-mode GPU would make a job that starts meanwhile fail.
     free = [
         g

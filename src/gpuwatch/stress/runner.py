@@ -252,7 +252,7 @@ class Session:
         for finding in filter(None, (result.finding, *result.more)):
             scope = "node" if self._options.scheduled else "job"
             identity = f"{tally.workload} {tally.base.provoked} {scope} {finding.signature}"
-            key = "trial:" + digest(f"{identity} {finding.user}", 8)
+            key = "trial:" + digest(f"{identity} {finding.user} {finding.directory}", 8)
             kind = Kind.HANG if finding.kind is Kind.SLOW_RANK else finding.kind
             incident = self._watcher.record(
                 replace(finding, key=key, kind=kind, scope=scope, severity="critical", event=True)

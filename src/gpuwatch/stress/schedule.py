@@ -47,7 +47,7 @@ class Schedule:
 
     def _round(self) -> None:
         stress, watcher = self._config.stress, self._watcher
-        idle = devices.idle(watcher.machine, stress.exclusive_gpus)
+        idle = devices.idle(watcher.machine, stress.exclusive_gpus, unattended=self._repeat)
         options = Options(
             stress.trials,
             min(stress.timeout, stress.budget / 2),

@@ -6,9 +6,12 @@ from support.states import START, diagnose, entry, job, rank, samples, verdict
 
 from gpuwatch.diagnosis.hangs import rest
 from gpuwatch.diagnosis.hangs.habits import Habits, mode_of
+from gpuwatch.engine.devices import RankDevices
 from gpuwatch.model.gpus import Gpu, GpuProcess
 from gpuwatch.model.jobs import Call, Communicator
+from gpuwatch.model.machine import MachineState, ProcessUse
 from gpuwatch.model.obstacles import Blocker, Obstacle
+from gpuwatch.model.report import Source
 from gpuwatch.model.stacks import Frame, ThreadStack
 
 LIBRARY = "/venv/lib/python3.12/site-packages/"
@@ -82,6 +85,7 @@ def test_a_rank_that_does_not_come_back_to_its_rest():
         (100, 0, 120, 1, "spins"),
         (100, 35, 300, 1, "works"),
         (100, 0, 650, 1, "works"),
+        (100, 0, 450, 1, "spins"),
         (0, 0, 70, 1, "rests"),
         (100, None, 120, 1, None),
         (100, 0, 120, 2, None),
@@ -131,3 +135,23 @@ def test_a_busy_gpu_is_progress_where_graphs_leave_no_entry():
     for worked, expected in ((None, ("hang", [])), (START + 70, None)):
         ranks = [rank(n, gpu_worked_at=worked, **waiting) for n in (0, 1)]
         assert verdict(diagnose(job(ranks), 70)) == expected
+
+
+@pytest.mark.parametrize(("seconds", "severity"), [(15, "info"), (70, "warning")])
+def test_a_gpu_that_spins_at_a_high_power_could_be_computing_for_a_while(seconds, severity):
+    hot = on_gpu(0, "spins", gpu=Gpu(0, power_watts=45, power_limit_watts=70))
+    found = diagnose(job([replace(hot, activity=samples(seconds))], bare=True), seconds)
+    assert found.severity == severity
+
+
+@pytest.mark.parametrize(("unlisted", "mode"), [(0, "spins"), (4 << 30, None)])
+def test_in_a_container_only_memory_shows_that_another_pod_shares_the_gpu(unlisted, mode):
+    spinning = Gpu(0, utilization_percent=100, memory_utilization_percent=0, power_watts=100)
+    own = {"processes": (GpuProcess(100, 1 << 30),), "memory_used_bytes": (1 << 30) + unlisted}
+    machine = MachineState(
+        *("host", "boot", Source("gpus", "ok"), (replace(spinning, power_limit_watts=700, **own),)),
+        processes=(ProcessUse(100, 1, "server.py"),),
+        sees_all_processes=False,
+    )
+    (seen,) = RankDevices().annotate([job([rank(0)], bare=True)], machine)
+    assert mode_of(seen.ranks[0].gpu) == mode

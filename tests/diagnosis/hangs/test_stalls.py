@@ -123,7 +123,7 @@ def test_the_vote_waits_for_a_rank_that_is_about_to_arrive():
 
 
 def test_a_remote_rank_is_missing():
-    finding = diagnose(job([rank(n, [entry(0, 1, done=False)]) for n in range(2)], world_size=4))
+    finding = diagnose(job([rank(n, [entry(0, 1, done=False)], 70) for n in range(2)], 4), 70)
     assert verdict(finding) == ("hang", [])
     assert "another host (ranks 2-3)" in finding.summary
 

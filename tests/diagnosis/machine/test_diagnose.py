@@ -9,8 +9,8 @@ from gpuwatch.diagnosis.machine.diagnose import MachineDiagnosis
 from gpuwatch.diagnosis.wording.machine import machine_finding
 from gpuwatch.formats.logs.kernel import KernelStream
 from gpuwatch.incidents.tracker import IncidentTracker
-from gpuwatch.model.gpus import NO_READING, Gpu, GpuProcess
-from gpuwatch.model.machine import MachineSettings, MachineState
+from gpuwatch.model.gpus import Gpu, GpuEvent, GpuProcess
+from gpuwatch.model.machine import MachineSettings, MachineState, ProcessUse
 from gpuwatch.model.report import Source
 from gpuwatch.sensors.kernel_log import KernelLog
 
@@ -109,12 +109,12 @@ def test_an_xid_in_the_log_counts_once_across_restarts(tmp_path):
     seen = []
     for hold in (600, 600, 0, 600):
         tracker = IncidentTracker(tmp_path, config.build({"watch.hold": hold}), lambda _: None)
-        tracker.resume(5, ())
+        tracker.resume(5)
         for finding in findings_of(KernelLog(str(path), backlog=True).read(), 5, hold):
             tracker.record(finding, 5)
         seen.append([incident.count for incident in tracker.open])
         tracker.close(resolve=False)
-    assert seen == [[1], [1], [], []]
+    assert seen == [[1]] * 4
 
 
 @pytest.mark.parametrize(
@@ -131,11 +131,40 @@ def test_a_slowdown_counts_once_it_lasts(throttle, kinds):
     assert (found[9], found[11]) == ([], kinds)
 
 
-def test_a_fault_stands_while_its_gpu_is_not_read():
-    healthy = machine()
-    faulty = replace(healthy, gpus=(replace(healthy.gpus[0], ecc_uncorrected=1),))
-    unread = replace(healthy, gpus=(replace(healthy.gpus[0], error=NO_READING),))
-    assert kinds_over_time([faulty, unread, healthy]) == [["gpu_fault"], ["gpu_fault"], []]
+@pytest.mark.parametrize(
+    ("age", "reading", "severity"),
+    [(5, {}, "critical"), (9000, {}, "info"), (9000, {"error": "lost"}, "critical")],
+)
+def test_an_old_xid_counts_only_if_its_gpu_is_not_healthy_now(age, reading, severity):
+    diagnosis, (gpu,) = MachineDiagnosis(MachineSettings()), machine().gpus
+    logged = GpuEvent(79, pci_address=gpu.pci_address, at=10_000 - age)
+    starting = replace(machine(events=[logged]), gpus=(), driver_starting=True)
+    found = diagnosis.diagnose(starting, 10_000)
+    found += diagnosis.diagnose(replace(machine(), gpus=(replace(gpu, **reading),)), 10_001)
+    assert {verdict.severity for verdict in found} == {severity}
+
+
+@pytest.mark.parametrize(
+    ("reads", "busy", "collectives", "on_gpu", "leaks"),
+    [
+        (True, 0, None, True, False),
+        (False, 0, None, True, False),
+        (False, 0, lambda t: 0, False, False),
+        (True, 0, None, False, False),
+        (True, 90, None, True, True),
+        (True, 0, lambda t: t, False, True),
+        (False, 0, None, False, True),
+    ],
+)
+def test_growth_is_a_leak_unless_the_job_is_loading(reads, busy, collectives, on_gpu, leaks):
+    def state(t):
+        grown, (gpu,) = t * 50 * MIB, machine().gpus
+        use = ProcessUse(7, 1, "train.py", private_bytes=GIB + grown, room_bytes=99 * GIB - grown)
+        use = replace(use, read_bytes=grown * reads, collectives=collectives and collectives(t))
+        gpus = (replace(gpu, utilization_percent=busy),) * on_gpu
+        return replace(machine(), gpus=gpus, processes=(use,))
+
+    assert any(kinds_over_time(map(state, range(400)))) == leaks
 
 
 XID = "NVRM: Xid (PCI:0000:3b:00): "

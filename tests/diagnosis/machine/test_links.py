@@ -1,5 +1,7 @@
 """Each fault of a link beside its healthy twin. Ports are read from a tree of files."""
 
+import shutil
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -159,3 +161,13 @@ def test_the_fabric_manager_is_given_time(fabric, uptime, seconds, severity):
     found = Watch(uptime).see(gpus=(gpu(fabric=fabric), gpu(1, fabric=fabric)), seconds=seconds)
     text = f"{severity}: GPUs 0-1 can't use the NVSwitch fabric (registration: {fabric})"
     assert found == [text] * bool(severity)
+
+
+def test_efa_has_only_counters_of_its_own(adapters):
+    adapters.set(0, "up")
+    (port,) = adapters.root.glob("class/infiniband/*/ports/1")
+    shutil.rmtree(port / "counters")
+    (port / "hw_counters").mkdir()
+    for name, value in (("tx_bytes", 700), ("rx_bytes", 300)):
+        (port / "hw_counters" / name).write_text(f"{value}\n")
+    assert ports_of(adapters)[0].moved_bytes == 1000

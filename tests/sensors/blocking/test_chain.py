@@ -54,6 +54,7 @@ def chain_of(pid, kinds, spin=None):
         ("lock_file", "lock_file", "/lock", None),
         ("missing_file", "missing_file", "/shard.done", None),
         ("missing_path", "missing_file", "/ready.txt", None),
+        ("removed_file", "sleep", None, None),
         ("plain_loop", "sleep", None, None),
         ("full_pipe", "pipe sleep", "]", "sleep"),
         ("undrained_child", "child pipe", None, "head"),

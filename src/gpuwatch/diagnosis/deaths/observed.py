@@ -15,6 +15,7 @@ from gpuwatch.model.messages import role_of
 ASKED_TO_END = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE, signal.SIGQUIT)
 RELATED = 5.0  # seconds within which one death may follow from another
 _SETTLE = 1.0  # seconds for the rest of a job to react to a death
+_LAST_LINES = 20  # libraries print warnings as the interpreter shuts down
 _TRACER_PATIENCE = 20.0  # seconds, after which the tracer is taken to be gone
 
 
@@ -22,6 +23,9 @@ def unsettled(job: JobState, now: float) -> bool:
     """A verdict now could name a consequence, or lack a stack that is on its way."""
     abnormal = [death for death in job.all_deaths if death.code != 0]
     if any(death.capturing for death in abnormal):
+        return True
+    # A program that kills its worker as it finishes shows that by exiting soon after, with 0.
+    if any(death.missed and now - death.at < 2 * _SETTLE for death in abnormal):
         return True
     # An exit is seen at once. The tracer's record of it, and of what led to it, comes later.
     bare = [d for d in abnormal if not d.traced and (_is_recorded(d) or d.pid == job.root)]
@@ -50,7 +54,7 @@ def _names_a_cause(job: JobState) -> bool:
 def rank_deaths(job: JobState) -> list[Death]:
     """Those that are a distributed job's failure, the first to fail first."""
     ranks = {rank.pid for rank in job.ranks}
-    own = (d for d in job.all_deaths if d.pid in ranks or d.is_crash or d.out_of_memory)
+    own = (d for d in job.all_deaths if d.pid in ranks or d.is_crash or d.out_of_memory or d.missed)
     # A large process can take a while to leave, and nobody faults because a peer has gone.
     found = sorted(
         (death for death in own if _is_abnormal(death, job)),
@@ -60,12 +64,29 @@ def rank_deaths(job: JobState) -> list[Death]:
 
 
 def _is_abnormal(death: Death, job: JobState) -> bool:
-    if job.bare:  # people end their notebooks and scripts in all manner of ways
-        return death.is_crash or death.out_of_memory
-    if death.code is None:  # an old kernel: it matters only if peers were left waiting
-        return any(rank.call for rank in job.live)
-    # A lone process that exits with an error is not a distributed job's failure.
-    return death.code < 0 or (death.code > 0 and (job.world_size or len(job.ranks)) > 1)
+    if death.is_crash or death.out_of_memory or death.missed:
+        return True
+    # People end their notebooks and scripts in all manner of ways, so a lone exit proves nothing.
+    lone = job.bare or (job.world_size or len(job.ranks)) <= 1
+    if death.code is None:  # an old kernel
+        waiting = not job.bare and any(rank.call for rank in job.live)
+        return waiting or (lone and _died_of_an_exception(job, surely=True))
+    if death.code > 0 and lone:
+        return _died_of_an_exception(job, surely=False)
+    return death.code != 0 and not job.bare
+
+
+def _died_of_an_exception(job: JobState, *, surely: bool) -> bool:
+    """Where no exit status says that it failed, `surely` asks for a traceback that ends the log."""
+    return job.root is None and any(
+        raised.rooted and not (raised.excused or raised.logged or raised.went_on)
+        if surely
+        else raised.rooted or raised.uncaught or not raised.went_on
+        for log in job.logs
+        for raised in log.of(Raised)
+        if raised.error and role_of(raised.error, raised.message) != "interrupt"
+        if log.lines - raised.end < _LAST_LINES or (raised.rooted and not raised.went_on)
+    )
 
 
 def _on_purpose(job: JobState, deaths: Sequence[Death]) -> bool:
@@ -79,7 +100,7 @@ def _on_purpose(job: JobState, deaths: Sequence[Death]) -> bool:
         return number != signal.SIGTERM or job.cancelled or not others or len(failed) < len(others)
     if number == signal.SIGKILL:
         together = [d for d in deaths if d.code == first.code and d.at - first.at < 0.5]
-        return job.cancelled or len(together) == len(job.ranks) > 1
+        return (job.cancelled and not first.missed) or len(together) == len(job.ranks) > 1
     return False
 
 

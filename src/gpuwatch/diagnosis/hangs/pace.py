@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
+from gpuwatch.diagnosis.hangs import elsewhere
 from gpuwatch.diagnosis.hangs.activity import Clock
 from gpuwatch.model.collectives import Collective
 from gpuwatch.model.hangs import Certainty, HangVerdict, Stall, Wait
@@ -40,21 +41,29 @@ def verdict_on(
     ends = [(entry.at, entry.timeout or 0.0) for entry in timed(waits).values()]
     left, timeout = min(((at + t - clock.now, t) for at, t in ends), default=(None, 0.0))
     near_timeout = left is not None and left < _NEAR_TIMEOUT * timeout
+    unseen = elsewhere.is_unseen(job, reason)
+    excused = unseen and elsewhere.may_be_at_work(job, reason)
+    reason = reason.unless_work(excused and (job.solo or not reason.ranks))
     could_be_work = reason.certainty is Certainty.COULD_BE_WORK
     warn_after = max(clock.threshold, PATIENCE * stall_after * could_be_work)
     # A stall has lasted for the threshold by the time it is found.
     lasted = max(waited, clock.threshold)
-    severity = "critical" if near_timeout else _severity(reason.certainty, lasted, warn_after)
+    severity = _severity(reason.certainty, lasted, warn_after)
+    if near_timeout:
+        severity = "critical"
+    elif excused and severity == "critical":
+        severity = "warning"  # however long it lasts, it shows nothing about the other hosts
     return HangVerdict(
         job,
         clock.now,
         Kind.SLOW_RANK if severity == "info" else reason.kind,
-        stall.reasons,
+        [reason, *stall.reasons[1:]],
         severity,
         waits,
         waited=waited,
         warning_in=warn_after - waited if could_be_work and severity == "info" else None,
         timeout_in=left,
+        unseen=unseen,
     )
 
 
@@ -70,7 +79,7 @@ def as_timeout(verdict: HangVerdict, timeout: float | None, *, warned: bool = Fa
     """A deadlock, and a hang that was known before, keep their kinds."""
     keeps_kind = warned or verdict.kind is Kind.DEADLOCK
     kind = verdict.kind if keeps_kind else Kind.COLLECTIVE_TIMEOUT
-    return replace(verdict, kind=kind, timed_out=True, timeout=timeout)
+    return replace(verdict, kind=kind, timed_out=True, timeout=timeout, unseen=False)
 
 
 def longest_watch(stall_after: float) -> float:

@@ -189,6 +189,18 @@ def may_have_recovered(job: JobState, since: float, now: float, settings: HangSe
     return seen or any(map(has_stirred, fresh)) or is_muted(job, settings)
 
 
+def has_run(job: JobState, since: float, now: float, settings: HangSettings) -> bool:
+    """It works, or it has been watched `since` for long enough that any hang would have shown."""
+    recent = now - settings.stall_after
+
+    def works(rank: RankState) -> bool:
+        return activity.working(rank, recent) and not activity.only_loops(rank, recent)
+
+    readable = all(rank.readable for rank in job.live)
+    watched = readable and now - since > pace.longest_watch(settings.stall_after)
+    return watched or all(map(works, job.live)) or is_muted(job, settings)
+
+
 def is_undersampled(job: JobState, now: float, stall_after: float) -> bool:
     """A rank waits, and there have been too few samples of late to tell for whom."""
     waits = any(rank.call or heads(rank) for rank in job.live)

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 
 from gpuwatch.diagnosis.hangs import activity
 from gpuwatch.diagnosis.hangs.activity import OWN_WAKEUPS, Clock, watched_enough
+from gpuwatch.diagnosis.hangs.elsewhere import works_elsewhere
 from gpuwatch.diagnosis.hangs.obstacles import weighed
 from gpuwatch.diagnosis.hangs.rest import is_inbox, resting
 from gpuwatch.model.hangs import Cause, Certainty, HangVerdict, Reason, Stall
 from gpuwatch.model.jobs import EXIT_HOOK, JobState, RankState
 from gpuwatch.model.kinds import Kind
+from gpuwatch.model.obstacles import Blocker
+
+_LONGEST_PAUSE = 18  # times the threshold
 
 
 def find_standstill(job: JobState, clock: Clock) -> Stall | None:
@@ -40,9 +44,11 @@ def find_standstill(job: JobState, clock: Clock) -> Stall | None:
         hooked = not job.solo and all(rank.call == EXIT_HOOK for rank in leaving)
         reason = weighed(reason.unless_work(on_gpu or hooked))
     elif job.solo and len(idle) == len(live):
-        serves = any(rank.gpu_mode == "rests" and is_inbox(rank.frames) for rank in live)
-        if not serves and not any(rank.awaits_input for rank in live):
+        serves = any(r.gpu and r.gpu_mode != "spins" and is_inbox(r.frames) for r in live)
+        if not serves and not any(rank.awaits_input for rank in live) and not works_elsewhere(job):
             reason = weighed(Reason(Kind.HANG, Cause.ALONE, [_blocked_process(live)]))
+            if reason.certainty is not Certainty.PROVED and _pauses(live, since, clock):
+                reason = reason._replace(certainty=Certainty.IS_WORK)
     elif not job.solo and (odd := _odd_stacks(live, idle, clock)):
         reason = weighed(Reason(Kind.STALLED_RANK, Cause.ODD_STACK, odd))
     elif held and len(held) + len(idle) == len(live):
@@ -58,6 +64,17 @@ def find_standstill(job: JobState, clock: Clock) -> Stall | None:
         return _all_still(job, clock)
     since = max(since, *(activity.spinning_since(rank) or since for rank in idle or live))
     return Stall([reason], since) if reason else None
+
+
+def _pauses(processes: Sequence[RankState], since: float, clock: Clock) -> bool:
+    """One of them is in a single sleep, and the whole standstill will be short when that ends."""
+    return any(
+        clock.now - since + end.ends_in < _LONGEST_PAUSE * clock.threshold
+        and (activity.still_since(process, OWN_WAKEUPS) or 0.0) <= clock.window
+        for process in processes
+        if process.obstacles and (end := process.obstacles[-1]).ends_in is not None
+        if all(link.kind is Blocker.CHILD for link in process.obstacles[:-1])
+    )
 
 
 def _all_still(job: JobState, clock: Clock) -> Stall | None:

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from gpuwatch.diagnosis.hangs import activity, counters, rest
 from gpuwatch.diagnosis.hangs.activity import Clock, watched_enough
+from gpuwatch.diagnosis.hangs.habits import draws_much
 from gpuwatch.diagnosis.hangs.obstacles import is_proved_stuck, may_wake, weighed
 from gpuwatch.model.hangs import Cause, Reason, Stall
 from gpuwatch.model.jobs import JobState, RankState
@@ -36,7 +37,8 @@ def find_wedge(job: JobState, clock: Clock) -> Stall | None:
         reason = Reason(Kind.HANG, Cause.GPU_SPINS, alone, others=spinning)
     # Its peer on another host may be at work, and a program with no Python shows no place.
     unseen = (job.spans_hosts and not reason.ranks) or not all(rank.frames for rank in spinning)
-    return Stall([reason.unless_work(unseen)], since)
+    computes = any(draws_much(rank.gpu) for rank in spinning)
+    return Stall([reason.unless_work(unseen or computes)], since)
 
 
 def _may_work(rank: RankState, clock: Clock) -> bool:

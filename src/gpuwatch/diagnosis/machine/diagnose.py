@@ -1,10 +1,15 @@
 """The machine's health, tick by tick, and which processes have been on which GPU."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
+
+from msgspec.structs import replace
 
 from gpuwatch.diagnosis.machine.hardware import HardwareDiagnosis
 from gpuwatch.diagnosis.machine.links import LinkDiagnosis
 from gpuwatch.diagnosis.machine.memory import MemoryDiagnosis
+from gpuwatch.model.gpus import NO_READING, Gpu
+from gpuwatch.model.incidents import Finding
+from gpuwatch.model.kinds import Kind
 from gpuwatch.model.machine import MachineSettings, MachineState, MachineVerdict
 
 _REMEMBER = 120.0  # seconds. A dead process, or a lost GPU's, is no longer listed by the driver.
@@ -15,11 +20,46 @@ class MachineDiagnosis:
         self._hardware, self._links = HardwareDiagnosis(settings), LinkDiagnosis(settings)
         self._memory = MemoryDiagnosis(settings.sustained)
         self._used: dict[tuple[int, str], float] = {}  # (pid, GPU) -> when it was last seen there
+        self._ignored = settings.ignored_links
 
     def configure(self, settings: MachineSettings) -> None:
+        self._ignored = settings.ignored_links
         self._hardware.configure(settings)
         self._links.configure(settings)
         self._memory.configure(settings.sustained)
+
+    def recall(self, incidents: Iterable[Finding]) -> None:
+        """Takes back what an earlier watch knew of the devices that have open incidents."""
+        for incident in incidents:
+            if incident.scope == "node":
+                self._hardware.recall(incident.gpus)
+            if incident.kind is Kind.LINK_FAULT and incident.baseline:
+                self._links.recall(subject_of(incident.key), incident.baseline)
+            if incident.kind is Kind.SHM_FULL:
+                self._memory.full_shm.add(int(subject_of(incident.key)))
+
+    def named(self, state: MachineState) -> MachineState:
+        """A GPU that is lost can't give its address, so it gets the one that it was known by."""
+        return replace(state, gpus=tuple(map(self._hardware.named, state.gpus)))
+
+    def sees(self, incident: Finding, state: MachineState) -> bool:
+        """Whether `state` holds the readings that would show the incident's fault."""
+        subject = subject_of(incident.key)
+        is_link = incident.kind is Kind.LINK_FAULT
+        if is_link and not {subject, incident.adapter}.isdisjoint(self._ignored):
+            return True
+        if incident.adapter is not None:
+            return any(port.name == subject and port.up for port in state.ports)
+        if incident.scope == "job" and not incident.gpus:
+            return not state.driver_starting  # some jobs are found only through their GPUs
+        if not any(gpu.error != NO_READING for gpu in state.gpus) and state.source.blind:
+            return False
+        if subject in ("driver", "count"):
+            return True
+        own = [gpu for gpu in state.gpus if any(_is_same(gpu, was) for was in incident.gpus)]
+        if incident.event:
+            return bool(own) and all(gpu.recovery_action == 0 for gpu in own)
+        return all(gpu.error is None and (gpu.links or not is_link) for gpu in own)
 
     def diagnose(self, state: MachineState, now: float) -> list[MachineVerdict]:
         unreadable = {gpu.identity for gpu in state.gpus if gpu.error}
@@ -43,3 +83,13 @@ class MachineDiagnosis:
 
     def gpus_of(self, pids: Collection[int | None]) -> set[str]:
         return {identity for pid, identity in self._used if pid in pids}
+
+
+def _is_same(gpu: Gpu, before: Gpu) -> bool:
+    nameless = not (before.pci_address or before.uuid)
+    return gpu.index == before.index if nameless else gpu.identity == before.identity
+
+
+def subject_of(key: str) -> str:
+    """A machine's incident has the key "what:boot:subject"."""
+    return key.split(":", 2)[-1]

@@ -1,12 +1,12 @@
 """Faults of GPUs and their driver. Each GPU has one incident, however many signs it shows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from gpuwatch.diagnosis.machine.persistence import Persistence
 from gpuwatch.model.gpu_faults import MISSING, Meaning, condition_of, meaning_of
-from gpuwatch.model.gpus import NO_READING, Gpu, GpuEvent
+from gpuwatch.model.gpus import Gpu, GpuEvent
 from gpuwatch.model.incidents import SEVERITY_ORDER
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.machine import MachineSettings, MachineState, MachineVerdict, Signalled, Trouble
@@ -37,7 +37,7 @@ class HardwareDiagnosis:
     def __init__(self, settings: MachineSettings) -> None:
         self.slowed = Persistence(settings.sustained)
         self.configure(settings)
-        self._standing: dict[str, MachineVerdict] = {}
+        self._unjudged: list[GpuEvent] = []
         self._healthy: dict[str, Gpu] = {}  # each GPU's last reading before anything was wrong
         self._known: dict[str, Gpu] = {}
         self._recent: dict[str, Signalled] = {}
@@ -45,14 +45,27 @@ class HardwareDiagnosis:
     def configure(self, settings: MachineSettings) -> None:
         self.slowed.after, self._expected, self._hold, *_ = settings
 
+    def recall(self, gpus: Iterable[Gpu]) -> None:
+        for gpu in gpus:
+            if gpu.pci_address or gpu.uuid:
+                self._healthy.setdefault(gpu.identity, gpu)
+                self._known.setdefault(gpu.identity, gpu)
+
+    def named(self, gpu: Gpu) -> Gpu:
+        if gpu.pci_address or gpu.uuid:
+            return gpu
+        was = next((each for each in self._healthy.values() if each.index == gpu.index), gpu)
+        return replace(gpu, uuid=was.uuid, name=was.name, pci_address=was.pci_address)
+
     def diagnose(self, state: MachineState, now: float) -> list[MachineVerdict]:
         self._known |= {gpu.identity: gpu for gpu in state.gpus}
-        events = [v for event in state.events if (v := self._event(state, event, now))]
+        # Whether an old event still matters depends on how its GPU reads now.
+        due, self._unjudged = [*self._unjudged, *state.events], []
+        if state.driver_starting:
+            self._unjudged = [event for event in due if now - event.at > self._hold]
+            due = [event for event in due if now - event.at <= self._hold]
+        events = [v for event in due if (v := self._event(state, event, now))]
         conditions = {v.key: v for v in self._conditions(state, now)}
-        # A GPU that can't be read just now has not been cured.
-        unread = (_key(state, gpu.identity) for gpu in state.gpus if gpu.error == NO_READING)
-        conditions |= {key: self._standing[key] for key in unread if key in self._standing}
-        self._standing = conditions
         troubled = conditions.keys() | {verdict.key for verdict in events}
         for gpu in state.gpus:
             if gpu.error is None and _key(state, gpu.identity) not in troubled:
@@ -72,8 +85,16 @@ class HardwareDiagnosis:
             return None
         self._recent[identity] = verdict.events[0]
         before = self._healthy.get(identity) or gpu
+        struck = [g for g in state.gpus if event.of_switch or g.identity == identity]
+        sound = bool(struck) and not any(g.error or condition_of(g) for g in struck)
+        bygone = sound and now - event.at > self._hold
+        # amdgpu resets a GPU by itself. Any other grave fault stays until somebody repairs it.
+        heals = bygone or event.reset in ("begun", "succeeded")
         return replace(
             verdict,
+            severity="info" if bygone else verdict.severity,
+            bygone=bygone,
+            awaits_repair=verdict.severity == "critical" and not heals,
             key=verdict.key + ":job" * own,
             gpu=gpu,
             gpus=state.gpus if event.of_switch else (before,) if before else (),
@@ -98,7 +119,7 @@ class HardwareDiagnosis:
             if condition := condition_of(gpu):
                 yield self._about(state, gpu, condition, now)
         for gpu in vanished:
-            yield self._about(state, gpu, MISSING, now)
+            yield replace(self._about(state, gpu, MISSING, now), awaits_repair=True)
         if listed and len(state.gpus) + len(vanished) < self._expected:
             yield MachineVerdict(
                 *(Trouble.TOO_FEW_GPUS, Kind.GPU_FAULT, _key(state, "count"), "critical", "node"),
@@ -130,7 +151,9 @@ class HardwareDiagnosis:
             else:
                 continue
             key = f"{name}:{state.boot}:{gpu.identity}"
-            yield MachineVerdict(trouble, kind, key, "warning", "node", gpu, (gpu,))
+            yield MachineVerdict(
+                trouble, kind, key, "warning", "node", gpu, (gpu,), window=self.slowed.window
+            )
 
 
 def _slowdown_of(gpu: Gpu) -> Trouble | None:

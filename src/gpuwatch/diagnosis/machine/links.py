@@ -4,8 +4,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from gpuwatch.diagnosis.machine.persistence import Persistence
-from gpuwatch.model.gpus import Gpu
+from gpuwatch.model.gpus import NO_READING, Gpu
 from gpuwatch.model.incidents import SEVERITY_ORDER
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.links import LIMITS, Flaw, GpuLinks, LinkFault, Port
@@ -49,6 +51,12 @@ class _Past:
     def rise(self, name: str, value: int, now: float, window: float) -> int:
         return self.counters.setdefault(name, _Rises()).see(value, now, window)
 
+    @property
+    def baseline(self) -> dict[str, float]:
+        facts = {"best": self.best, "was up": self.was_up, "narrowed": self.narrowed}
+        facts |= {f"nvlink {number}": True for number in self.nvlinks}
+        return {name: float(value) for name, value in facts.items()}
+
     def errors(self, counts: Mapping[str, int], now: float) -> Iterator[LinkFault]:
         for name, limit in LIMITS.items():
             risen = self.rise(name, counts[name], now, limit.seconds) if name in counts else 0
@@ -66,12 +74,23 @@ class LinkDiagnosis:
     def configure(self, settings: MachineSettings) -> None:
         self._settings, self.lasting.after = settings, settings.sustained / 2
 
+    def recall(self, name: str, baseline: Mapping[str, float]) -> None:
+        nvlinks = {int(key.split()[1]) for key in baseline if key.startswith("nvlink ")}
+        self._past[name] = _Past(
+            baseline.get("best", 0.0),
+            was_up=bool(baseline.get("was up")),
+            nvlinks=nvlinks,
+            narrowed=bool(baseline.get("narrowed")),
+        )
+
     def diagnose(self, state: MachineState, now: float) -> Iterator[MachineVerdict]:
         ignored = set(self._settings.ignored_links)
         ports = [port for port in state.ports if ignored.isdisjoint((port.name, port.device))]
         gpus = [gpu for gpu in state.gpus if gpu.links and gpu.identity not in ignored]
         # A reset takes the NVLinks down, and MIG on any GPU keeps them so.
-        if any(gpu.mig_instances or gpu.error for gpu in state.gpus):
+        unread = state.driver_starting or all(gpu.error == NO_READING for gpu in state.gpus)
+        resetting = state.driver_released or (not unread and any(g.error for g in state.gpus))
+        if resetting or any(gpu.mig_instances for gpu in state.gpus):
             for past in self._past.values():
                 past.nvlinks.clear()
         signs = {port.name: list(self._of_port(port, now)) for port in ports}
@@ -80,15 +99,16 @@ class LinkDiagnosis:
             gpu for gpu in gpus if gpu.links and gpu.links.fabric not in (None, "registered")
         ]
         signs["fabric"] = self._of_fabric(waiting, now)
-        self._past = {
-            name: past for name, past in self._past.items() if name in signs or past.narrowed
-        }
         steady = self.lasting.update(((name, f.flaw) for name in signs for f in signs[name]), now)
 
         def verdict(name: str, gpus: Sequence[Gpu], port: Port | None) -> Iterator[MachineVerdict]:
             if faults := [fault for fault in signs[name] if (name, fault.flaw) in steady]:
                 faults.sort(key=lambda f: (SEVERITY_ORDER[f.severity], not f.stops_traffic))
-                yield _verdict(f"link:{state.boot}:{name}", faults, gpus, port)
+                yield replace(
+                    _verdict(f"link:{state.boot}:{name}", faults, gpus, port),
+                    window=self.lasting.window + max(map(self._time_to_find, faults)),
+                    baseline=self._past[name].baseline if name in self._past else {},
+                )
 
         for port in ports:
             yield from verdict(port.name, (), port)
@@ -101,6 +121,13 @@ class LinkDiagnosis:
         for gpu in gpus:
             yield from verdict(gpu.identity, (gpu,), None)
         yield from verdict("fabric", waiting, None)
+
+    def _time_to_find(self, fault: LinkFault) -> float:
+        if fault.flaw is Flaw.UNREGISTERED:
+            return _REGISTERING * self._settings.sustained
+        if fault.flaw is Flaw.PORT_FLAPS:
+            return FLAP_WINDOW
+        return fault.limit.seconds if fault.limit else 0.0
 
     def _of_port(self, port: Port, now: float) -> Iterator[LinkFault]:
         past = self._past.setdefault(port.name, _Past())

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 
+from gpuwatch.diagnosis.machine.loading import Loading
 from gpuwatch.diagnosis.machine.persistence import Persistence
 from gpuwatch.diagnosis.machine.trend import Growth, Trend
 from gpuwatch.model.gpus import Gpu
@@ -20,9 +21,10 @@ class MemoryDiagnosis:
     def __init__(self, sustained: float) -> None:
         self._sustained = sustained
         self._trends: dict[Hashable, Trend] = {}
+        self._loading = Loading()
         self._levels: dict[str, deque[tuple[float, int]]] = defaultdict(deque)
         self._pressed_until: dict[str, float] = {}
-        self._full_shm: set[int] = set()
+        self.full_shm: set[int] = set()
         self.unowned = Persistence(sustained)
         self.orphaned = Persistence(sustained / 2)  # a launcher's last ranks may still be exiting
 
@@ -67,10 +69,12 @@ class MemoryDiagnosis:
                     )
                     series.append((use, gpu, process.memory_bytes, room))
         trends, found = {}, defaultdict(list)
+        self._loading.update(state, now, self._sustained)
         for use, device, value, room in series:
             key = use.pid, use.start, device and device.identity
             trends[key] = self._trends.get(key) or Trend(LEAK_WINDOW * self._sustained, now)
-            if growth := trends[key].update(now, value, room):
+            loading = self._loading.explains(use.pid, on_host=device is None)
+            if growth := trends[key].update(now, value, room, loading=loading):
                 # The ranks of a job run the same code, and so have the same leak.
                 found[use.job or f"{use.pid}-{use.start}", device is None].append(
                     (use, device, growth)
@@ -115,6 +119,7 @@ class MemoryDiagnosis:
             processes=[ProcessUse(largest.pid, 0, "", largest.user, largest.job)]
             if largest
             else (),
+            window=2 * self._sustained,
             amount=total - used,
             total=total,
         )
@@ -133,6 +138,7 @@ class MemoryDiagnosis:
                     gpu=gpu,
                     gpus=(gpu,),
                     amount=gaps[gpu.identity],
+                    window=self.unowned.window,
                 )
 
     def _orphans(self, state: MachineState, now: float) -> Iterator[MachineVerdict]:
@@ -151,7 +157,13 @@ class MemoryDiagnosis:
             )
             key = f"orphan:{state.boot}:{user}:{name}"
             yield MachineVerdict(
-                Trouble.ORPHANED, Kind.ORPHAN, key, gpus=gpus, processes=uses, amount=held
+                Trouble.ORPHANED,
+                Kind.ORPHAN,
+                key,
+                gpus=gpus,
+                processes=uses,
+                amount=held,
+                window=self.orphaned.window,
             )
 
     def _shared(self, state: MachineState) -> Iterator[MachineVerdict]:
@@ -159,9 +171,10 @@ class MemoryDiagnosis:
             shm
             for shm in state.shared_memory
             if shm.used_bytes
-            > shm.total_bytes * (_SHM_EASED if shm.device in self._full_shm else _SHM_FULL)
+            > shm.total_bytes * (_SHM_EASED if shm.device in self.full_shm else _SHM_FULL)
         ]
-        self._full_shm = {shm.device for shm in full}
+        self.full_shm -= {shm.device for shm in state.shared_memory}
+        self.full_shm |= {shm.device for shm in full}
         for shm in full:
             yield MachineVerdict(
                 *(Trouble.SHM_FULL, Kind.SHM_FULL, f"shm:{state.boot}:{shm.device}"),
@@ -198,4 +211,5 @@ def _leak(key: str, members: Sequence[tuple[ProcessUse, Gpu | None, Growth]]) ->
         processes=[use, *(other for other, _, _ in members)],
         bytes_per_second=rate,
         seconds_left=left,
+        window=2 * worst.window,
     )

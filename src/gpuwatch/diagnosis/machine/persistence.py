@@ -22,5 +22,10 @@ class Persistence:
         return steady & self._spans.keys()
 
     @property
+    def window(self) -> float:
+        """Within this long, a sign that is there has been found to be steady."""
+        return 1.5 * self.after
+
+    @property
     def undecided(self) -> set[Hashable]:
         return {sign for sign, (first, last) in self._spans.items() if last - first < self.after}

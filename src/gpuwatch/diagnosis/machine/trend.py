@@ -18,6 +18,7 @@ _HORIZON = 60  # windows. A trend says nothing about a time much further off tha
 class Growth(NamedTuple):
     rate: float  # bytes per second
     seconds_left: float
+    window: float  # the seconds over which it was seen
 
 
 class _Scale:
@@ -53,17 +54,21 @@ class _Scale:
                 and parts[-1][1] > self._earlier_peak
                 and room / rate < _HORIZON * self.window
             )
-        return Growth(rate, room / rate) if self._leaking else None
+        return Growth(rate, room / rate, self.window) if self._leaking else None
 
 
 class Trend:
     def __init__(self, window: float, now: float) -> None:
         self._scales = [_Scale(window * scale) for scale in SCALES]
-        self._warm_at = now + window / 2  # loading a model or a data set is steady growth too
+        self._warm_at = now + window / 2  # any program grows steadily as it starts
+        self._last = self._loaded = 0
 
-    def update(self, now: float, value: int, room: int) -> Growth | None:
+    def update(self, now: float, value: int, room: int, *, loading: bool = False) -> Growth | None:
+        """What changes while the process is `loading` is left out of the trend."""
+        self._loaded += value - self._last if loading and self._last else 0
+        self._last = value
         if now < self._warm_at:
             return None
         for scale in self._scales:
-            scale.add(now, value)
+            scale.add(now, value - self._loaded)
         return next(filter(None, [scale.growth(room) for scale in self._scales]), None)

@@ -92,7 +92,10 @@ def _key(verdict: DeathVerdict, aftermath: Aftermath) -> str:
     """Only a failure with a signature can be known for a repeat of another run's."""
     if (fate := verdict.fate) is not None:
         gist = _VARYING.sub("", fate.failure.message[:200])
-        return "death:" + digest(f"{aftermath.job.user} {fate.signature} {gist}", 8)
+        # Two projects can each have a train.py that fails at the same line.
+        site, job = fate.failure.site, aftermath.job
+        project = f"{job.directory} {site and site.file}" if aftermath.watched else ""
+        return "death:" + digest(f"{job.user} {project} {fate.signature} {gist}", 8)
     if aftermath.watched:
         return hang_key(aftermath.job.id)
     return f"log:{verdict.sign.file}:{verdict.sign.line}"

@@ -117,6 +117,8 @@ def hang_finding(verdict: HangVerdict, title: str | None = None, gap: Gap | None
         timeout_in_seconds=_rounded(verdict.timeout_in),
         warning_in_seconds=_rounded(verdict.warning_in),
         proved=verdict.proved,
+        unseen=verdict.unseen,
+        could_be_work=verdict.reasons[0].certainty >= Certainty.COULD_BE_WORK,
         nobody_missing=verdict.reasons[0].cause in _ALL_CAME and not gap,
         signature="still working at the time limit" if still_working else None,
         stacks=phrases.python_stacks(job.ranks),

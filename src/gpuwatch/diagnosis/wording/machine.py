@@ -33,6 +33,11 @@ def machine_finding(verdict: MachineVerdict, host: str | None, driver: Source | 
         else ()
     )
     summary, advice = _words(verdict, host, driver)
+    if verdict.bygone:
+        summary += ", before this watch began"
+        advice = f"It reads as healthy now. If it has not been repaired since: {advice}"
+    elif verdict.awaits_repair:
+        advice += " If it is repaired in another way, or was taken out, acknowledge this incident."
     evidence = "driver" if verdict.trouble is Trouble.GPU_CONDITION else None
     return Finding(
         key=verdict.key,
@@ -51,6 +56,9 @@ def machine_finding(verdict: MachineVerdict, host: str | None, driver: Source | 
         runs_out_in_seconds=round(verdict.seconds_left) if leaks else None,
         kernel_log="\n".join(event.line for event in events[:_LINES] if event.line) or None,
         gpus=verdict.gpus,
+        awaits_repair=verdict.awaits_repair,
+        window=verdict.window,
+        baseline=verdict.baseline,
         adapter=verdict.port.device if verdict.port else None,
         only_slows=verdict.trouble is Trouble.SLOWED_BY_HARDWARE
         or (bool(flaws) and not any(fault.stops_traffic for fault in flaws)),

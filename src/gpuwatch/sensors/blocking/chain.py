@@ -1,6 +1,8 @@
 """Follows a thread's wait from holder to holder."""
 
 import contextlib
+import struct
+import time
 from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
@@ -13,10 +15,12 @@ from gpuwatch.sensors.blocking.futexes import wait_on_futex, wants_gil
 from gpuwatch.sensors.blocking.polling import polled_file
 from gpuwatch.sensors.blocking.subjects import Step, Thread
 from gpuwatch.system.memory import UnreadableError
+from gpuwatch.system.procfs import Syscall
 
 _LONGEST, _MOST_THREADS = 8, 64
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/")
 _SLEEPS = ("nanosleep", "clock_nanosleep")
+_UNTIL = 1  # TIMER_ABSTIME
 _OWNERLESS = (Blocker.LOCK, Blocker.SIGNAL, Blocker.SPIN)
 _HELD_BY_THREADS = (Blocker.GIL, Blocker.MUTEX, Blocker.THREAD, *_OWNERLESS)
 
@@ -59,12 +63,23 @@ def next_step(thread: Thread) -> Step | None:
         if step is None and call.name == "futex":
             return wait_on_futex(thread, call)
         if step is None and call.name in _SLEEPS:
-            step = Step(Obstacle(Blocker.SLEEP, timed=True))
+            step = Step(Obstacle(Blocker.SLEEP, timed=True, ends_in=_time_left(thread, call)))
         if step is not None and step.obstacle.kind is Blocker.SLEEP:
             with contextlib.suppress(OSError, UnreadableError):
                 return polled_file(thread) or step
         unknown = "a page fault" if call.number < 0 else f"system call {call.name or call.number}"
         return step or Step(Obstacle(Blocker.OTHER, unknown, timed=True))
+    return None
+
+
+def _time_left(thread: Thread, call: Syscall) -> float | None:
+    """A sleep is given as a length or, as Python does, as the time at which it ends."""
+    clock, flags, address = call.arguments[:3]
+    if call.name == "nanosleep":
+        flags, address = 0, call.arguments[0]
+    with contextlib.suppress(OSError, OverflowError, UnreadableError):
+        (seconds,) = struct.unpack("<q", thread.process.read(address, 8))
+        return float(seconds + 1 - (time.clock_gettime(clock) if flags & _UNTIL else 0))
     return None
 
 

@@ -37,7 +37,9 @@ def polled_file(thread: Thread) -> Step | None:
 
 def _of_loop(thread: Thread, python: Interpreter, frame: PyFrame, loop: str) -> Step | None:
     try:
-        calls = [node for node in ast.walk(ast.parse(loop[:8000])) if isinstance(node, ast.Call)]
+        tree = ast.parse(loop[:8000])
+        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+        until_gone = _awaiting_removal(tree)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
     scope = _Scope(thread, python, frame)
@@ -50,16 +52,41 @@ def _of_loop(thread: Thread, python: Interpreter, frame: PyFrame, loop: str) -> 
         for subject in (getattr(call.func, "value", None), *call.args[:1]):
             if subject is not None and (path := scope.text(subject)):
                 is_lock = _LOCK.search(f"{os.path.basename(path)} {ast.unparse(subject)}")
-                if step := _describe(thread, path, is_lock=bool(is_lock), tested=name in _TESTS):
+                awaited = name in _TESTS and call not in until_gone
+                if step := _describe(thread, path, is_lock=bool(is_lock), awaited=awaited):
                     return step
     return None
+
+
+def _awaiting_removal(tree: ast.AST) -> set[ast.AST]:
+    """The parts of a loop's conditions that keep it going for as long as they are true."""
+
+    def parts(test: ast.expr, *, goes_on: bool) -> Iterator[ast.AST]:
+        match test:
+            case ast.UnaryOp(op=ast.Not(), operand=inner):
+                yield from parts(inner, goes_on=not goes_on)
+            case ast.BoolOp(values=values):
+                for value in values:
+                    yield from parts(value, goes_on=goes_on)
+            case _ if goes_on:
+                yield test
+
+    found: set[ast.AST] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.While):
+            found.update(parts(node.test, goes_on=True))
+        elif isinstance(node, ast.If):
+            leaves = isinstance(node.body[-1], (ast.Break, ast.Return, ast.Raise))
+            waits = isinstance(node.body[-1], ast.Continue) or "sleep" in ast.unparse(node.body[-1])
+            found.update(parts(node.test, goes_on=waits) if leaves or waits else ())
+    return found
 
 
 def _of_lock_object(thread: Thread, python: Interpreter, frame: PyFrame) -> Step | None:
     """A lock class tries for its file in another method, so the path is found by its name."""
     for name, address in _variables(thread, python, frame):
         if _LOCK_PATH.fullmatch(name) and (path := thread.text(address)):
-            return _describe(thread, path, is_lock=True, tested=False)
+            return _describe(thread, path, is_lock=True, awaited=False)
     return None
 
 
@@ -80,7 +107,7 @@ def _locked_descriptor(thread: Thread) -> Step | None:
     return None
 
 
-def _describe(thread: Thread, path: str, *, is_lock: bool, tested: bool) -> Step | None:
+def _describe(thread: Thread, path: str, *, is_lock: bool, awaited: bool) -> Step | None:
     process = thread.process
     if "\0" in path or "://" in path:
         return None
@@ -88,7 +115,7 @@ def _describe(thread: Thread, path: str, *, is_lock: bool, tested: bool) -> Step
     try:
         found = userfiles.status(process.pid, path)
     except FileNotFoundError:
-        return Step(Obstacle(Blocker.MISSING_FILE, path, timed=True)) if tested else None
+        return Step(Obstacle(Blocker.MISSING_FILE, path, timed=True)) if awaited else None
     if not is_lock:
         return None
     if holder := lock_holder(process, path, found.st_ino):

@@ -162,6 +162,7 @@ class Thread(NamedTuple):
             re.sub(r"^Thread-\d+(?: \((.*)\))?$", r"\1", name or "")[:60] or None,
             user_frame(self.frames),
             stopped=process.stat.state == "T",
+            executable=process.stat.name,
         )
 
 

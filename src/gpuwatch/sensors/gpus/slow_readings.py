@@ -127,7 +127,9 @@ class SlowReadings:
         info = nvml.c_nvmlGpuFabricInfo_t()
         self._get("GpuFabricInfo", ctypes.byref(info))
         state = None if self._calls.error else _FABRIC_STATES.get(info.state)
-        return "failed" if state == "registered" and info.status else state
+        # A vGPU or MIG guest has no part in the fabric, and is told that as "not supported".
+        failed = info.status not in (nvml.NVML_SUCCESS, nvml.NVML_ERROR_NOT_SUPPORTED)
+        return "failed" if state == "registered" and failed else state
 
     def _shares(self) -> dict[int, int] | None:
         """Each process's part of the utilisation. One that has no sample has used nothing."""

@@ -14,6 +14,7 @@ from gpuwatch.model.jobs import Death, JobState, Origin, RankState
 from gpuwatch.model.secrets import masked, secret_values
 from gpuwatch.model.text import digest
 from gpuwatch.sensors.jobs import names
+from gpuwatch.sensors.jobs.employers import is_missed
 from gpuwatch.sensors.jobs.logfile import LogFile
 from gpuwatch.sensors.jobs.output import Output
 from gpuwatch.sensors.jobs.rank import RankSensor
@@ -28,6 +29,8 @@ class Member:
     log: LogFile
     rank: int | None = None
     cgroup: str | None = None
+    employers: tuple[int, ...] = ()
+    looked_above: bool = False
     readable: bool = True
     missing: bool = False  # absent from one scan, with no exit event yet
     death: Death | None = None
@@ -52,6 +55,12 @@ class TrackedJob:
     output: Output = field(default_factory=Output)
     members: dict[int, Member] = field(default_factory=dict)
     deaths: dict[int, Death] = field(default_factory=dict)  # of other processes, when traced
+    employers: dict[int, Death | None] = field(default_factory=dict)  # of its members
+
+    @property
+    def has_failures(self) -> bool:
+        deaths = (*(member.death for member in self.members.values()), *self.employers.values())
+        return any(death and death.code != 0 for death in deaths)
 
     @property
     def live(self) -> dict[int, Member]:
@@ -61,6 +70,7 @@ class TrackedJob:
         """Those of the ranks that failed, the first to fail last, where a tail keeps it."""
         members = list(self.members.values())
         failed = [(m.death.at, m.log) for m in members if m.death and m.death.code != 0]
+        failed = failed or [(0.0, member.log) for member in members if member.employers]
         logs = {log.identity: log for _, log in sorted(failed, key=lambda pair: -pair[0])[-8:]}
         self.stderr = "\n".join(filter(None, (log.read() for log in logs.values()))) or None
 
@@ -78,15 +88,17 @@ class TrackedJob:
             for d in self.deaths.values()
             if not self.solo or (d.code or 0) < 0 or d.pid == self.root or d.collectives
         ]
-        failures = [death for death in (*own, *others) if death.code != 0]
+        employers = filter(None, self.employers.values())
+        failures = [death for death in (*own, *others, *employers) if death.code != 0]
         self.output.update(
             lambda: read() if self.root else self.stderr, failures, over=not self.live
         )
 
     def state(self, host: str, read_stderr: Callable[[], str | None]) -> JobState:
         self._read_output(read_stderr)
-        ranks = [_rank_state(member) for member in self.members.values()]
-        others = []
+        missed = self._missed()
+        ranks = [_rank_state(member, missed.pop(pid, None)) for pid, member in self.members.items()]
+        others = [death for pid, death in missed.items() if pid not in self.deaths]
         known = {rank.rank for rank in ranks}
         for death in self.deaths.values():
             # A rank that died before it was ever seen is known by its death alone.
@@ -121,6 +133,18 @@ class TrackedJob:
             shares_store=self.shares_store,
         )
 
+    def _missed(self) -> dict[int, Death]:
+        """The members, and the processes above them, that were killed while they were needed."""
+        deaths = self.employers | {pid: member.death for pid, member in self.members.items()}
+        complained = any(log.signs for log in self.output.logs)
+        return {
+            pid: replace(death, missed=True)
+            for chain in {(pid, *member.employers) for pid, member in self.members.items()}
+            for at, pid in enumerate(chain)
+            if (death := deaths.get(pid))
+            if is_missed(death, chain[at + 1 :], deaths, complained=complained)
+        }
+
     def _launcher_gone(self) -> bool:
         if self.live or self.root is not None:
             return False
@@ -135,9 +159,9 @@ def _alive(pid: int) -> bool:
         return False
 
 
-def _rank_state(member: Member) -> RankState:
+def _rank_state(member: Member, missed: Death | None) -> RankState:
     state = replace(member.sensor.state, rank=member.rank, readable=member.readable)
-    if (death := member.death) is None:
+    if (death := missed or member.death) is None:
         return state
     return replace(state, death=death, collectives=death.collectives or state.collectives)
 

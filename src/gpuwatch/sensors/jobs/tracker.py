@@ -15,6 +15,7 @@ from gpuwatch.sensors.collectives.registry import SOURCES
 from gpuwatch.sensors.collectives.source import QUIET, QUIET_AMONG_MANY
 from gpuwatch.sensors.jobs import grouping, output, sources
 from gpuwatch.sensors.jobs.discovery import Discovery, Process
+from gpuwatch.sensors.jobs.employers import employers_of
 from gpuwatch.sensors.jobs.exits import ExitWatcher
 from gpuwatch.sensors.jobs.job import Member, TrackedJob, describe, directory_of, job_id, user_name
 from gpuwatch.sensors.jobs.logfile import LogFile
@@ -179,6 +180,7 @@ class JobTracker:
             job.world_size = next((i.world_size for i in identities[::-1] if i.world_size), None)
             job.origin = identities[-1].origin
             job.bare = all(identity.bare for identity in identities)
+            self._watch_employers(job)
         for pid, job in owners.items():
             if pid in candidates:
                 del job.members[pid]  # it turned out to be a launcher
@@ -187,6 +189,18 @@ class JobTracker:
             if job.root is not None and not job.solo and len(job.live) < len(job.members):
                 self._had_ranks.add(job.root)
         self._jobs = [job for job in self._jobs if job.members or job.solo]
+
+    def _watch_employers(self, job: TrackedJob) -> None:
+        """A tracer sees to those of a followed job, and a launcher reports its ranks' deaths."""
+        launched = job.origin.run is not None and not job.bare
+        for pid, member in job.live.items() if job.root is None and not launched else ():
+            if not member.looked_above:
+                above, member.looked_above = employers_of(pid), True
+                member.employers = tuple(stat.pid for stat in above)
+                for stat in above:
+                    if stat.pid not in job.employers and stat.pid not in job.members:
+                        job.employers[stat.pid] = None
+                        self._exits.watch(stat)
 
     def _check_members(self, job: TrackedJob) -> None:
         processes = self._discovery.processes
@@ -278,7 +292,7 @@ class JobTracker:
             if job.root is None:
                 fresh = [(pid, m.log) for pid, m in job.live.items() if not m.log.looked]
                 reads |= {("log", pid): log.open for pid, log in fresh}
-                if any(m.death and m.death.code != 0 for m in job.members.values()):
+                if job.has_failures:
                     reads["logs", job.id] = job.read_logs
         self._guard.run(reads)
 
@@ -288,6 +302,8 @@ class JobTracker:
                 member = job.members.get(death.pid)
                 if member and (member.death is None or member.death.code is None):
                     member.death = death
+                if death.pid in job.employers:
+                    job.employers[death.pid] = death
 
     def _place_traced(self) -> None:
         deaths, self._traced, self._unplaced = [*self._unplaced, *self._traced], [], []

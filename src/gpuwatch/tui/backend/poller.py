@@ -1,6 +1,5 @@
 """Asks a feed for reports, and passes on only what is news."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -38,11 +37,11 @@ class Poller:
         self._stop.set()
 
     def _run(self) -> None:
-        with contextlib.suppress(UserError):  # an older daemon keeps none
-            self.history = History(self._feed.history())
         while True:
             before = self.report, self._error
             try:
+                if self.report is None:
+                    self.history = History(self._feed.history())
                 report, self._error = self._feed.latest(), None
             except UserError as error:
                 report, self._error = None, str(error)

@@ -1,0 +1,46 @@
+"""Whether a finding is about what an incident already tells, and whether it is news."""
+
+from gpuwatch.model.incidents import SEVERITY_ORDER, Finding, Incident
+from gpuwatch.model.kinds import Kind
+from gpuwatch.model.report import wall_time
+
+_SAME_EVENT = 5.0  # seconds
+_FRESH_CAUSE = 12.0  # seconds
+
+
+def is_milder(finding: Finding, other: Finding) -> bool:
+    return SEVERITY_ORDER[finding.severity] > SEVERITY_ORDER[other.severity]
+
+
+def alerts_again(finding: Finding, acknowledged: Incident) -> bool:
+    """An acknowledgement does not cover a new event, or a graver or different condition."""
+    kind, _, culprits = finding.headline
+    known_kind, _, known_culprits = acknowledged.headline
+    differs = (kind, culprits) != (known_kind, known_culprits)
+    return finding.event or differs or is_milder(acknowledged, finding)
+
+
+def is_read_again(finding: Finding, incident: Incident) -> bool:
+    """An Xid comes both as an event and in the kernel log, which is read again at each start."""
+    if not finding.event or finding.occurred is None or incident.occurred is None:
+        return False
+    return finding.occurred < incident.occurred + _SAME_EVENT and not is_milder(incident, finding)
+
+
+def is_same_hang(finding: Finding, incident: Incident) -> bool:
+    """Two watches can have different names for one job, or each see only a part of it."""
+    if not (finding.is_about_a_hang and incident.is_about_a_hang) or incident.event:
+        return False
+    partial = finding.unseen or incident.unseen
+    meets = partial and finding.meeting is not None and finding.meeting == incident.meeting
+    return meets or not finding.pids.isdisjoint(incident.pids)
+
+
+def is_same_death(finding: Finding, incident: Incident) -> bool:
+    pids = {culprit.pid for culprit in finding.culprits} - {None}
+    alike = incident.job == finding.job or any(c.pid in pids for c in incident.culprits)
+    # A job that is started again meets at the same place, so the cause must be a fresh one.
+    fresh = (wall_time() - incident.updated_at).total_seconds() < _FRESH_CAUSE
+    meets = finding.meeting is not None and finding.meeting == incident.meeting
+    alike |= finding.consequence and fresh and meets
+    return alike and incident.event and incident.kind is not Kind.GPU_FAULT

@@ -1,0 +1,43 @@
+"""The Python programs that a process works for, as a server's engine works for its front end."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Mapping, Sequence
+
+from gpuwatch.model.jobs import Death
+from gpuwatch.system import procfs
+
+_DEEPEST = 3
+
+
+def employers_of(pid: int) -> list[procfs.Stat]:
+    """Its parent first. A notebook's server or a scheduler gives its children their own groups."""
+    found: list[procfs.Stat] = []
+    with contextlib.suppress(OSError):
+        own = _setting(pid)
+        for ancestor in procfs.ancestors(pid)[:_DEEPEST]:
+            if _setting(ancestor) != own:
+                break
+            found.append(procfs.stat(ancestor))
+    return found
+
+
+def _setting(pid: int) -> tuple[object, ...]:
+    return os.getpgid(pid), *(os.readlink(f"/proc/{pid}/{name}") for name in ("exe", "fd/2"))
+
+
+def is_missed(
+    death: Death, above: Sequence[int], deaths: Mapping[int, Death | None], *, complained: bool
+) -> bool:
+    """Whether it was killed from outside, while the first process `above` it still needed it.
+
+    `complained` is that the job has logged an error. Some servers then exit with 0.
+    """
+    if death.code != -signal.SIGKILL or not above:
+        return False
+    if (end := deaths.get(above[0])) is None:
+        return True
+    if end.at < death.at or (end.code or 0) < 0 or (end.code or 0) > 128:
+        return False
+    return bool(end.code) or complained
