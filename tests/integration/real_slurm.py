@@ -119,6 +119,7 @@ def test_over_two_nodes_only_a_real_hang_is_requeued(box, slurm, name, restarts)
         return ("Restarts=1" in shown or re.search("JobState=(COMPLETED|FAILED)", shown)) and shown
 
     shown = wait_for(outcome, "its end", 120)
+    print(shown, box.marked(f"slurm-{job}.out"))
     assert f"Restarts={restarts}" in shown and ("JobState=COMPLETED" in shown) == (not restarts)
 
 

@@ -63,6 +63,7 @@ class Obstacle(Masked, frozen=True, omit_defaults=True):
     stirs: bool = False  # a spin's native stack changes, as it would at work
     predates: bool = False  # the lock file is older than the process that waits for it
     own_alarm: bool = False  # the socket is the one through which an event loop wakes itself
+    nobody_left: bool = False  # only a Python thread could end the wait, and there is no other
     ends_in: float | None = None  # of a sleep: the most seconds that were left of it
 
 

@@ -1,7 +1,7 @@
 """A rank that is out of view is no evidence of a hang."""
 
 import pytest
-from support.states import diagnose, entry, job, rank, samples
+from support.states import START, diagnose, entry, job, rank, samples
 
 from gpuwatch.model.jobs import Call, Origin
 from gpuwatch.model.obstacles import Blocker, Obstacle
@@ -42,3 +42,10 @@ def test_a_rank_that_has_not_come_to_the_rendezvous(address, severity):
     joining = rank(0, activity=samples(500), call=Call("rendezvous", "init_process_group"))
     found = diagnose(job([joining], 2, origin=Origin(address)), 500)
     assert (found.kind, found.severity, found.unseen) == ("startup_hang", severity, True)
+
+
+@pytest.mark.parametrize(("finished_at", "severity"), [(0, "critical"), (499, None)])
+def test_a_rank_that_has_just_come_out_of_a_long_wait_has_not_stood_still(finished_at, severity):
+    resting = {"obstacles": (Obstacle(Blocker.SLEEP),), "completed_at": {"0": START + finished_at}}
+    found = diagnose(job([rank(2, WAITING[:1], 500, groups=GROUPS, **resting)], 4), 500)
+    assert (found and found.severity) == severity

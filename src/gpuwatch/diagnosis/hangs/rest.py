@@ -73,7 +73,7 @@ def rests(rank: RankState, job: JobState) -> bool:
     first = rank.obstacle
     # A training loop's queue is fed by its own prefetching, and a server's by its clients.
     if any((frame.file or "").endswith(_QUEUES) for frame in _beneath_own_code(rank.frames)):
-        return not trains(job)
+        return not trains(job) and not (first and first.nobody_left)
     listens = first is not None and first.stage == "listening"
     prompts = first is not None and first.kind in (Blocker.TERMINAL, Blocker.DEBUGGER)
     at_prompt = rank.awaits_input or (prompts and first is not None and not first.writing)

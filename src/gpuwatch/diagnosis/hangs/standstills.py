@@ -86,7 +86,10 @@ def _all_still(job: JobState, clock: Clock) -> Stall | None:
         return None
     # Of the time before the watch began, all that is known is that no collective was made.
     called = (activity.last_collective(rank) or rank.activity[0].at for rank in live)
-    since = max(*called, *(activity.unworked_since(rank, clock.threshold) for rank in live))
+    finished = (at for rank in live for at in rank.completed_at.values())
+    since = max(
+        *called, *finished, *(activity.unworked_since(rank, clock.threshold) for rank in live)
+    )
     # A rank with a reason of its own is to blame, and the rest may be waiting for it unseen.
     each = [weighed(Reason(Kind.HANG, Cause.ALL_STILL, [rank]).unless_work()) for rank in live]
     surest = min(each, key=lambda reason: reason.certainty)

@@ -141,7 +141,8 @@ def _state(verdict: HangVerdict) -> str:
         return "failed"
     if verdict.spoils_results:
         return "has wrong results"
-    if verdict.kind is Kind.SLOW_RANK:
+    blameless = verdict.unseen and verdict.severity != "critical" and not verdict.blamed
+    if verdict.kind is Kind.SLOW_RANK or blameless:
         return "is waiting"
     return "is stuck" if job.evidence.is_sampled else "was stuck"
 

@@ -172,7 +172,8 @@ def words_for(reason: Reason, verdict: HangVerdict) -> Words:
             others = numbered(wait.remote)
             return Words(
                 f"every rank here is in {op}; the missing rank is on another host ({others})",
-                "No rank on this host is to blame. Run gpuwatch on the others.",
+                "No rank here is to blame, and that one may be at work, as in a checkpoint. "
+                "Run gpuwatch on the other hosts to see.",
             )
         case Cause.OUT_OF_STEP_AT_START:
             return Words(

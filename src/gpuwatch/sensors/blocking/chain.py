@@ -34,6 +34,9 @@ def follow(thread: Thread, ranks: Collection[int], spin: Obstacle | None) -> Ite
         if holder is None and obstacle.kind in _OWNERLESS and not obstacle.holder_gone:
             holder = _likeliest_holder(thread, obstacle, seen)
             obstacle = replace(obstacle, presumed=holder is not None)
+        if obstacle.kind is Blocker.SIGNAL and not obstacle.timed and not thread.others():
+            in_threading = thread.py_frames[0].code.file.endswith("/threading.py")
+            obstacle = replace(obstacle, nobody_left=in_threading)
         own_pipe = obstacle.kind is Blocker.PIPE and holder == thread.process.main
         if own_pipe or (holder is None and obstacle.kind is Blocker.SIGNAL):
             obstacle = replace(obstacle, timed=obstacle.timed or _another_may_wake(thread))
