@@ -11,10 +11,15 @@ NCCL2_PYTHONS := $(lastword $(MATRIX_PYTHONS)) $(MATRIX_DIR)/torch-2.15.0/bin/py
 # The last release with the older NCCL backend, and the newest.
 NCCL_TORCHES ?= 2.14.1 2.16.0
 NCCL_PYTHONS := $(NCCL_TORCHES:%=$(MATRIX_DIR)/torch-%/bin/python)
+REAL_DIR ?= .real
+# `make test-real REAL="--help"` lists the options.
+REAL ?=
+REAL_ENVIRONMENTS ?= training vllm
+REAL_RUN := REAL_DIR="$(abspath $(REAL_DIR))" PYTHONPATH="$(abspath tests)" $(abspath $(BIN))/python -m real
 HAS_TORCH = $(shell $(PYTHON) -c 'import importlib.util as u; print("yes" if u.find_spec("torch") else "")')
 
 .DELETE_ON_ERROR:
-.PHONY: run test test-nccl gpu-check wheels lint integration recorder-matrix layouts pins
+.PHONY: run test test-nccl test-real recordings gpu-check wheels lint integration recorder-matrix layouts pins
 
 run: .venv/run-ready
 	$(BIN)/gpuwatch
@@ -29,6 +34,15 @@ test: lint
 test-nccl: .venv/test-ready $(NCCL_PYTHONS)
 	$(BIN)/python -m compileall -q src
 	GPUWATCH_NCCL_PYTHONS="$(abspath $(NCCL_PYTHONS))" $(BIN)/pytest -n 5 --dist worksteal --timeout 360 tests/nccl
+
+# Real frameworks under 200 seeded faults. It needs root, and takes about half an hour on two cores.
+test-real: .venv/test-ready $(REAL_ENVIRONMENTS:%=$(REAL_DIR)/%/ready)
+	$(BIN)/python -m compileall -q src
+	$(REAL_RUN) $(REAL)
+
+# Makes the recordings that `make test` replays again: one healthy run and one seed of each program.
+recordings: .venv/test-ready $(REAL_ENVIRONMENTS:%=$(REAL_DIR)/%/ready)
+	$(REAL_RUN) --record tests/data/recordings --seeds 0 1 2 3 4 5 6 7 8 9
 
 # It has an environment of its own, which is small: torch is PYTHON's, or else that of `make run`.
 gpu-check:
@@ -79,6 +93,16 @@ $(BIN)/python:
 .venv/test-ready: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[stress,cu13,dev]'
 	touch $@ .venv/run-ready
+
+$(REAL_DIR)/training/ready: tests/real/requirements/training.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --requirement $<
+	touch $@
+
+$(REAL_DIR)/vllm/ready: tests/real/requirements/vllm.sh
+	$(PYTHON) -m venv --clear $(@D)
+	sh $< $(@D)
+	touch $@
 
 $(MATRIX_DIR)/torch-%/bin/python: | .venv/test-ready
 	$(BIN)/pip install --quiet uv

@@ -139,6 +139,7 @@ LINES = {
     "operation_out_of_memory": "W op_kernel.cc:9] OP_REQUIRES failed at a.cc:1 : RESOURCE_EXHAUSTED: OOM when",
     "vllm_worker_silent": "INFO 01-02 03:04:05 [a.py:1] No available shared memory broadcast block found in 60 seconds.",
     "ray_native_exception": "Unhandled exception: St12system_error. what(): no more threads",
+    "vllm_engine_exited": "WARNING 01-02 03:04:05 [core_client.py:728] [shutdown] MPClient: engine core exited unexpectedly; starting cleanup",
     "hydra_bad_termination": "=   KILLED BY SIGNAL: 11 (Segmentation fault)",
 }
 
@@ -148,10 +149,13 @@ def test_each_entry_and_a_job_that_outlives_its_line(on, entry):
     found, facts = known.recognise(LINES[entry.name])
     assert found is entry and all(len(cue) <= 48 for cue in entry.cues)
     assert not re.search(r"[{}]", known.filled(entry.fact, facts) + known.filled(entry.advice, {}))
+    last, outlived = (on(f"{STEPS}{LINES[entry.name]}\n{after}") for after in ("", STEPS))
     if entry.alone != "never":
-        assert entry.advice[:20] in said(on(f"{STEPS}{LINES[entry.name]}\n"))
-    if entry.alone != "always" and "terminate" not in LINES[entry.name]:
-        assert on(f"{STEPS}{LINES[entry.name]}\n{STEPS}")["incidents"] == []
+        advice = known.filled(entry.advice, facts)
+        assert advice and advice in said(last) and last["status"] in ("warning", "critical")
+    # No process outlives std::terminate, so what follows that line is another's output.
+    stands = entry.alone == "always" or "terminate" in LINES[entry.name]
+    assert bool(outlived["incidents"]) == stands, outlived["incidents"]
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,11 @@ class Watched:
     def live(self):
         return answers(self.daemon.report())
 
+    def run_report(self):
+        return self.box.report("incidents", env=self._own)[1]
+
     def under_run(self):
-        return answers(self.box.report("incidents", env=self._own)[1])
+        return answers(self.run_report())
 
     def from_snapshot(self):
         assert self.box.gpuwatch("snapshot", "-o", "shots").returncode == 0
@@ -94,13 +97,20 @@ def assert_one_death(job, expected, *more_logs, dead=None):
     dead = dead or expected[1]
     job.run.wait()
     job.daemon.alarm()
-    for found in (job.live(), job.under_run(), job.from_snapshot()):
-        # On a slow machine, the others may have waited long enough for its exit to be told so.
-        assert [each for each in found if each != ("slow_rank", dead)] == [expected]
+    assert job.from_snapshot() == [expected]
+    for report in (job.daemon.report(), job.run_report()):
+        death, *others = sorted(report["incidents"], key=lambda each: each["severity"] == "info")
+        assert answers({"incidents": [death]}) == [expected] and death["severity"] == "critical"
+        # On a slow machine the others may have waited for its exit, but only as info, and before.
+        assert answers({"incidents": others}) in ([], [("slow_rank", dead)]), others
+        assert all(i["severity"] == "info" and i["opened_at"] < death["opened_at"] for i in others)
     assert_says(report_of(job.log, *more_logs), expected)
     # A dead rank's dump is from before its end, so dumps may blame it, but never another.
     dumps = report_of(job.dumps / "pickle")
-    assert all(ranks in (dead, []) for _, ranks in answers(dumps))
+    if any(ranks for _, ranks in answers(dumps)):
+        assert answers(dumps) == [("stalled_rank", dead)]
+    else:
+        assert_says(dumps, None)
     assert answers(report_of(job.log, *more_logs, job.dumps / "pickle")) == [expected]
 
 

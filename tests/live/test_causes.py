@@ -42,44 +42,47 @@ def assert_tells(incident, kind, ranks, function, words):
     assert function is None or lines == {culprit_line(function, CAUSES)}
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "ranks", "function", "words"),
-    [
-        ("lock_held_by_a_waiter", "deadlock", [0, 1], None, ["cache.lock, held by rank 0"]),
-        ("spins_with_the_gil", "stalled_rank", [1], "spin", ["holds the GIL and spins"]),
-        ("spins_at_exit", "exit_hang", [1], "spin", ["spins in native code"]),
-        ("stuck_in_finally", "stalled_rank", [1], "stuck_in_finally", ["ValueError: bad label"]),
-        ("barrier_in_finally", "collective_mismatch", [1], "barrier_in_finally", ["bad label"]),
-        ("swallows", "collective_mismatch", [1], "swallows", ["MemoryError: no room", "pattern"]),
-        (
-            "skips_a_branch",
-            "collective_mismatch",
-            [1],
-            "skips_a_branch",
-            ["vision_encoder > gather"],
-        ),
-        ("skips_a_block", "collective_mismatch", [1], "forward", ["module text", "module vision"]),
-    ],
-)
-def test_the_cause_of_a_hang(box, name, kind, ranks, function, words):
-    daemon = watch(box, name)
-    # A mismatch is told at once, and what explains it when the ranks have been quiet for a moment.
-    incident = daemon.alarm(lambda i: kind != "collective_mismatch" or words[0] in said(i))
-    assert_tells(incident, kind, ranks, function, words)
+HANGS = [
+    ("lock_held_by_a_waiter", "deadlock", [0, 1], None, ["cache.lock, held by rank 0"]),
+    ("spins_with_the_gil", "stalled_rank", [1], "spin", ["holds the GIL and spins"]),
+    ("spins_at_exit", "exit_hang", [1], "spin", ["spins in native code"]),
+    ("stuck_in_finally", "stalled_rank", [1], "stuck_in_finally", ["ValueError: bad label"]),
+    ("barrier_in_finally", "collective_mismatch", [1], "barrier_in_finally", ["bad label"]),
+    ("swallows", "collective_mismatch", [1], "swallows", ["MemoryError: no room", "pattern"]),
+    (
+        "skips_a_branch",
+        "collective_mismatch",
+        [1],
+        "skips_a_branch",
+        ["vision_encoder > gather"],
+    ),
+    ("skips_a_block", "collective_mismatch", [1], "forward", ["module text", "module vision"]),
+]
+PROOFS = [
+    ("killed_build", "hang", [0, 1], "killed_build", ["/lock, which nobody", "24.0 h old"]),
+    ("forked_under_a_mutex", "stalled_rank", [1], "decode", ["did not survive the fork"]),
+    ("cannot_exit", "stalled_rank", [1], "cannot_exit", ["ValueError", "(uploader)"]),
+]
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "ranks", "function", "words"),
-    [
-        ("killed_build", "hang", [0, 1], "killed_build", ["/lock, which nobody", "24.0 h old"]),
-        ("forked_under_a_mutex", "stalled_rank", [1], "decode", ["did not survive the fork"]),
-        ("cannot_exit", "stalled_rank", [1], "cannot_exit", ["ValueError", "(uploader)"]),
-    ],
-)
-def test_a_proof_does_not_wait_for_stall_after(box, name, kind, ranks, function, words):
-    incident = watch(box, name, stall_after=600).alarm(lambda i: culprit_ranks(i) == ranks)
-    assert_tells(incident, kind, ranks, function, words)
-    assert (incident["severity"], incident["proved"]) == ("critical", True)
+@pytest.mark.parametrize("cases", [HANGS[::2], HANGS[1::2]])
+def test_the_cause_of_a_hang(box, cases):
+    daemon = box.daemon("--no-stress")
+    box.jobs([name for name, *_ in cases], 2, CAUSES)
+    for name, kind, ranks, function, words in cases:
+        # A mismatch is told at once, and what explains it once the ranks have been quiet a moment.
+        awaited = words[0] if kind == "collective_mismatch" else ""
+        incident = daemon.alarm_in(name, lambda each, awaited=awaited: awaited in said(each))
+        assert_tells(incident, kind, ranks, function, words)
+
+
+def test_a_proof_does_not_wait_for_stall_after(box):
+    daemon = box.daemon("--no-stress", stall_after=600)
+    box.jobs([name for name, *_ in PROOFS], 2, CAUSES)
+    for name, kind, ranks, function, words in PROOFS:
+        incident = daemon.alarm_in(name, lambda each, ranks=ranks: culprit_ranks(each) == ranks)
+        assert_tells(incident, kind, ranks, function, words)
+        assert (incident["severity"], incident["proved"]) == ("critical", True)
 
 
 def test_the_wait_is_the_same_live_and_in_a_snapshot(box):

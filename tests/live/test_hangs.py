@@ -1,6 +1,5 @@
 """Real gloo jobs, watched by a real daemon."""
 
-import math
 import os
 import shutil
 import signal
@@ -39,35 +38,37 @@ def assert_names(incident, kind, ranks, function, path=SCENARIOS):
         )
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "ranks", "words"),
-    [
-        ("stuck_polling", "stalled_rank", [0], "polls for /never"),
-        ("stuck_gil", "stalled_rank", [2], "holding the GIL"),
-        ("stopped", "stalled_rank", [1], "is stopped"),
-        ("stuck_in_thread", "stalled_rank", [1], "idle"),
-        ("async_missing", "stalled_rank", [1], "all_reduce #21"),
-        ("pipeline_stall", "stalled_rank", [0], "idle"),
-        ("mismatch_op", "collective_mismatch", [1], "different collective"),
-        ("mismatch_silent", "collective_mismatch", [0], "different dtype"),
-        ("skipped_call", "collective_mismatch", [1], "different collective"),
-        ("ddp_uneven", "collective_mismatch", [1], "different collective"),
-        ("group_order", "deadlock", [0, 1], "wait for each other"),
-        ("recv_cycle", "deadlock", [0, 1], "wait for each other"),
-        ("irecv_cycle", "deadlock", [0, 1], "wait for each other"),
-        ("late_start", "startup_hang", [1], "init_process_group"),
-    ],
-)
-def test_names_the_rank_and_line(box, daemon, name, kind, ranks, words):
-    box.job(name)
-    # A mismatch can be found before the last rank is, and its stacks are then taken again.
-    incident = daemon.alarm(lambda found: has_native_frames(found) and len(found["stacks"]) > 2)
-    assert_names(incident, kind, ranks, name)
-    assert words in incident["summary"]
-    assert [row["rank"] for row in incident["ranks"]] == [0, 1, 2]
-    assert sorted(stack["rank"] for stack in incident["stacks"]) == [0, 1, 2]
-    holders = [s["rank"] for s in incident["stacks"] for t in s["threads"] if t["holds_gil"]]
-    assert name != "stuck_gil" or holders == [2]
+HANGS = [
+    ("stuck_polling", "stalled_rank", [0], "polls for /never"),
+    ("stuck_gil", "stalled_rank", [2], "holding the GIL"),
+    ("stopped", "stalled_rank", [1], "is stopped"),
+    ("stuck_in_thread", "stalled_rank", [1], "idle"),
+    ("async_missing", "stalled_rank", [1], "all_reduce #21"),
+    ("pipeline_stall", "stalled_rank", [0], "idle"),
+    ("mismatch_op", "collective_mismatch", [1], "different collective"),
+    ("mismatch_silent", "collective_mismatch", [0], "different dtype"),
+    ("skipped_call", "collective_mismatch", [1], "different collective"),
+    ("ddp_uneven", "collective_mismatch", [1], "different collective"),
+    ("group_order", "deadlock", [0, 1], "wait for each other"),
+    ("recv_cycle", "deadlock", [0, 1], "wait for each other"),
+    ("irecv_cycle", "deadlock", [0, 1], "wait for each other"),
+    ("late_start", "startup_hang", [1], "init_process_group"),
+]
+
+
+@pytest.mark.parametrize("cases", [HANGS[::2], HANGS[1::2]])
+def test_names_the_rank_and_line(box, cases):
+    box.jobs([name for name, *_ in cases])
+    daemon = box.daemon("--no-stress")
+    for name, kind, ranks, words in cases:
+        # A mismatch can be found before the last rank is, and its stacks are then taken again.
+        incident = daemon.alarm_in(name, lambda i: has_native_frames(i) and len(i["stacks"]) > 2)
+        assert_names(incident, kind, ranks, name)
+        assert words in incident["summary"]
+        assert [row["rank"] for row in incident["ranks"]] == [0, 1, 2]
+        assert sorted(stack["rank"] for stack in incident["stacks"]) == [0, 1, 2]
+        holders = [s["rank"] for s in incident["stacks"] for t in s["threads"] if t["holds_gil"]]
+        assert name != "stuck_gil" or holders == [2]
 
 
 @pytest.mark.parametrize(
@@ -79,19 +80,16 @@ def test_names_the_rank_and_line(box, daemon, name, kind, ranks, words):
     ],
 )
 def test_healthy_jobs_raise_no_alarm_though_they_overload_the_machine(box, daemon, names):
-    folders = {name: box.directory / name for name in names.split()}
-    jobs, seen = [], set()
-    for name, folder in folders.items():
-        folder.mkdir()
-        jobs.append(box.job(f"healthy_{name}", MARK_DIR=str(folder)))
+    names = [f"healthy_{name}" for name in names.split()]
+    launcher, seen = box.jobs(names), set()
 
     def all_have_ended():
         seen.update(job["id"] for job in daemon.report()["jobs"] if len(job["ranks"]) == 3)
-        return all(job.poll() is not None for job in jobs)
+        return launcher.poll() is not None
 
     wait_for(all_have_ended, timeout=170)
-    assert all((folder / f"done-{n}").exists() for folder in folders.values() for n in range(3))
-    assert len(seen) >= len(jobs) and daemon.alarms() == [], daemon.log.read_text()
+    assert all(box.marked(f"{name}/done-{n}") for name in names for n in range(3))
+    assert len(seen) >= len(names) and daemon.alarms() == [], daemon.log.read_text()
 
 
 def test_a_rank_that_writes_a_checkpoint_is_only_slow(box, daemon):
@@ -171,22 +169,6 @@ def test_two_jobs_at_once_of_which_one_is_muted_and_says_so(box):
     assert_names(daemon.alarm(), "stalled_rank", [2], "stuck_loader")
     states = sorted((job["state"], job["muted"]) for job in daemon.report()["jobs"])
     assert states == [("hung", False), ("running", True)]
-
-
-@pytest.mark.parametrize("framework", ["lightning", "accelerate"])
-def test_frameworks(box, daemon, framework):
-    program = PROGRAMS / "frameworks.py"
-    if framework == "lightning":
-        box.start([sys.executable, program, framework], {"MASTER_PORT": free_port()})
-    else:
-        # On the CPU, `accelerate launch` leaves starting the ranks to torchrun or mpirun.
-        launch = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        box.start([*launch, f"--master-port={free_port()}", program, framework])
-    # Importing these takes most of a minute on a busy machine, and only the verdict is timed.
-    wait_for(lambda: box.marked("fault"), "the fault", timeout=math.inf)
-    incident = daemon.alarm()
-    assert_names(incident, "stalled_rank", [1], framework, program)
-    assert len(incident["ranks"]) == 2
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")

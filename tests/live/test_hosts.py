@@ -85,15 +85,13 @@ def test_a_hang_with_every_rank_present_names_the_port_that_went_down(box):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "statuses"), [("healthy_checkpoint", {0}), ("stuck_loader", {124, 1})]
-)
-def test_only_the_host_that_has_the_culprit_kills(box, name, statuses):
+@pytest.mark.parametrize(("name", "status"), [("healthy_checkpoint", 0), ("stuck_loader", 124)])
+def test_only_the_host_that_has_the_culprit_kills(box, name, status):
     require_namespaces()
     run = [GPUWATCH, "run", "--on-hang=kill", "--stall-after=0.7", "--"]
-    box.env["LONG"] = "12"
+    box.env["LONG"] = "7"
     first, second = start_job(box, [Host(box, "alpha"), Host(box, "beta")], name, prefix=run)
-    assert (second.wait(), first.wait() in statuses) == (max(statuses), True)
+    assert (second.wait(), first.wait()) == (status, 0)
 
 
 def test_a_node_that_waits_for_the_others_to_be_launched_is_not_killed(box):

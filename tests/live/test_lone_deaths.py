@@ -59,7 +59,9 @@ def test_an_engine_that_is_killed(box, driver, sees_other_jobs, afterwards):
     os.kill(engine, signal.SIGKILL)
     if afterwards == "fails":
         victim.communicate("engine.wait(); sys.exit(1)")
-    tidy.communicate("engine.kill()")
+    tidy.communicate(
+        "engine.kill(); logging.exception('', exc_info=caught()); os.system('sleep 3')"
+    )
     os.killpg(cancelled.pid, signal.SIGKILL)
     assert after_all_have_gone(daemon) == {engine: "killed"}
 

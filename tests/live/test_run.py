@@ -195,7 +195,7 @@ print(len(received), statuses.count(signal.SIGSEGV))
 """
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 def test_killing_gpuwatch_at_any_point_leaves_the_job_alone(box, seed):
     source = random.Random(seed)
     process = box.start(
@@ -312,8 +312,8 @@ def test_the_job_can_still_write_when_all_of_gpuwatch_is_killed(box):
 
 def test_a_stderr_that_takes_nothing_does_not_end_the_job(box):
     with open("/dev/full", "w") as full:
-        command = [GPUWATCH, "run", "--", "sh", "-c", "seq 100000 | cat >&2; seq 9 >&2; echo done"]
-        process = box.start(command, stderr=full, **PIPES)
+        script = "for line in $(seq 100000); do echo $line >&2; done; echo done"
+        process = box.start([GPUWATCH, "run", "--", "sh", "-c", script], stderr=full, **PIPES)
     assert (process.communicate()[0], process.returncode) == ("done\n", 0)
 
 

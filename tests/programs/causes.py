@@ -219,5 +219,6 @@ def batch_too_big(rank):
 
 
 if __name__ == "__main__":
-    vars(scenarios).setdefault(sys.argv[1], globals()[sys.argv[1]])
+    for name in sys.argv[1].split(","):
+        vars(scenarios).setdefault(name, globals()[name])
     scenarios.launch(*sys.argv[1:])

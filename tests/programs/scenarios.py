@@ -1,6 +1,7 @@
 """Distributed jobs with known answers. None of them knows of gpuwatch.
 
     torchrun ... scenarios.py NAME      or      python scenarios.py NAME fork|spawn|mpi|slurm N
+    python scenarios.py NAME,NAME... together N
 
 The line that gpuwatch should name ends in "# culprit". A job that reaches its fault writes the time
 to $MARK_DIR/fault, and one that can resume waits for a line on the FIFO $MARK_DIR/resume. With
@@ -12,9 +13,11 @@ import datetime
 import fcntl
 import functools
 import gc
+import importlib
 import multiprocessing
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -525,24 +528,45 @@ def main(rank, size, name):
 
 def fork(name, size):
     """Like torchrun, but torch is imported once, and a failed rank's peers are left alone."""
-    for rank in range(int(os.environ.get("LOCAL_SIZE", size))):
+    first = int(os.environ.get("FIRST_RANK", 0))
+    for rank in range(first, first + int(os.environ.get("LOCAL_SIZE", size))):
         if os.fork() == 0:
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank - first), WORLD_SIZE=str(size))
             return main(rank, size, name)
+    return wait_for_children()
+
+
+def wait_for_children():
     while True:
         try:
             os.wait()
         except ChildProcessError:
-            return None
+            return
+
+
+def together(names, size):
+    """Each job is forked from one import of torch, and has a folder and a port of its own."""
+    for name, port in zip(names.split(","), os.environ["PORTS"].split(), strict=True):
+        if os.fork() == 0:
+            os.makedirs(name)
+            os.chdir(name)
+            os.environ.update(MASTER_PORT=port, MARK_DIR=os.getcwd())
+            os.dup2(os.open("job.log", os.O_WRONLY | os.O_CREAT), 2)
+            return fork(name, size)
+    return wait_for_children()
 
 
 def launch(name, how="torchrun", size=None):
     torch.set_num_threads(1)
+    if re.search("ddp_uneven|skips_a_block|healthy_compile", name) and how != "torchrun":
+        importlib.import_module("torch._dynamo")  # once, and not in each rank
     gc.freeze()  # or each rank's last collection copies all of torch, which slows the suite
     variable = {"torchrun": "RANK", "mpi": "OMPI_COMM_WORLD_RANK", "slurm": "SLURM_PROCID"}
     size = int(size or os.environ["WORLD_SIZE"])
     if how == "fork":
         fork(name, size)
+    elif how == "together":
+        together(name, size)
     elif how == "spawn":
         mp.spawn(main, args=(size, name), nprocs=size)
     else:

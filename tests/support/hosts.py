@@ -5,7 +5,7 @@ import subprocess
 import psutil
 import pytest
 
-from support.processes import BIN, SCENARIOS, free_port, wait_for
+from support.processes import free_port, scenario_command, wait_for
 
 _UNSHARE = ["unshare", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
@@ -36,10 +36,10 @@ class Host:
 
 
 def start_job(box, hosts, name, each=2, prefix=()):
-    """One torchrun on each host."""
-    flags = f"--nnodes={len(hosts)}", f"--nproc-per-node={each}", f"--master-port={free_port()}"
-    torchrun = *prefix, BIN / "torchrun", *flags, "--master-addr=127.0.0.1"
+    """One launcher on each host."""
+    command = [*prefix, *scenario_command(name, size=each * len(hosts))]
+    shared = {"MASTER_PORT": free_port(), "LOCAL_SIZE": str(each)}
     return [
-        box.start([*host.enter, *torchrun, f"--node-rank={index}", SCENARIOS, name], host.env)
+        box.start([*host.enter, *command], host.env | shared | {"FIRST_RANK": str(index * each)})
         for index, host in enumerate(hosts)
     ]

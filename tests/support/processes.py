@@ -115,6 +115,13 @@ class Sandbox:
             scenario_command(name, launcher, size), {"MASTER_PORT": free_port(), **env}
         )
 
+    def jobs(self, names, size=3, program=SCENARIOS):
+        """Side by side, each in a folder of its name. Importing torch is most of a job's cost."""
+        ports = " ".join(free_port() for _ in names)
+        return self.start(
+            scenario_command(",".join(names), "together", size, program), {"PORTS": ports}
+        )
+
     def gpuwatch(self, *arguments, env=None, prefix=(), input=None):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         process = self.start([*prefix, GPUWATCH, *arguments], env, text=True, **pipes)
@@ -216,6 +223,21 @@ class Daemon:
             error.add_note(f"{self.log.read_text()}{self.report()['jobs']}")
             raise
         incident, *others = self.alarms()
+        assert not others, [each["summary"] for each in (incident, *others)]
+        return incident
+
+    def alarm_in(self, folder, ready=lambda incident: True):
+        """The same, for one of several jobs."""
+
+        def own():
+            return [each for each in self.alarms() if Path(each["directory"]).name == folder]
+
+        try:
+            wait_for(lambda: any(map(ready, own())), f"an incident of {folder}", pause=0.3)
+        except AssertionError as error:
+            error.add_note(self.log.read_text())
+            raise
+        incident, *others = own()
         assert not others, [each["summary"] for each in (incident, *others)]
         return incident
 

@@ -136,9 +136,18 @@ class _Run:
                 why = f"ptrace was refused ({started.untraced})" if trace else "tracing is off"
                 output.say(f"{why}, so {_NO_NATIVE}")
             name, secrets = commands.short_name(command), secret_values(command, os.environ)
-            followed = Followed(name, masked(command), read_stderr, secrets=secrets)
+            followed = Followed(
+                name,
+                masked(command),
+                read_stderr,
+                asked_to_end=self._was_asked_to_end,
+                secrets=secrets,
+            )
             engine.follow(started.pid, followed, supervision)
             return self._watch(supervision, started.pid)
+
+    def _was_asked_to_end(self) -> bool:
+        return signal.SIGTERM in self._received or signal.SIGINT in self._received
 
     def _pass_on(self, supervision: Supervision, number: int) -> None:
         self._received.add(number)

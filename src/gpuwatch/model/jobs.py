@@ -48,6 +48,7 @@ class Call(Struct, frozen=True):
 EXIT_HOOK = Call("teardown", "an exit hook")
 
 
+SHUTDOWN = 10.0  # seconds that a program may take to exit, once it has killed its own workers
 KEPT_SAMPLES = 600  # of a rank's activity
 
 

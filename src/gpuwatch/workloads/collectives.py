@@ -80,7 +80,8 @@ def _start(
     op: str, group: Group, rank: int, root: int, length: int, step: int, device: Any
 ) -> Callable[[], None]:
     """Begin one collective, and return the function that waits for it and checks its values."""
-    filled = functools.partial(torch.full, (length,), dtype=torch.float32, device=device)
+    kind = {"dtype": torch.float32, "device": device}
+    filled = functools.partial(torch.full, (length,), **kind)
     options = {"group": group.handle, "async_op": True}
     mine = filled(step + rank)
     results, expected = [mine], [sum(step + member for member in group.ranks)]
@@ -94,17 +95,19 @@ def _start(
         work, results = dist.barrier(**options), []
     else:
         expected = [step + member for member in group.ranks]
-        received = filled(-1).repeat(len(group.ranks))
+        whole = functools.partial(torch.full, (length * len(group.ranks),), **kind)
+        received = whole(-1)
         results = list(received.chunk(len(group.ranks)))
         if op == "all_gather":
             work = dist.all_gather(results, mine, **options)
         else:
-            work = dist.all_to_all_single(received, mine.repeat(len(group.ranks)), **options)
+            work = dist.all_to_all_single(received, whole(step + rank), **options)
 
     def finish() -> None:
         work.wait()
         for result, value in zip(results, expected, strict=False):
-            require(bool((result == value).all()), f"{op} gave wrong values")
+            # On the host, so that a faulty GPU does not check its own results.
+            require(bool((result.cpu() == value).all()), f"{op} gave wrong values")
 
     return finish
 

@@ -40,7 +40,7 @@ def run(trial: Trial) -> None:
     def step(index: int) -> None:
         with torch.profiler.record_function(f"worker-{index}"):
             ones = torch.ones(64, device=device)
-            total = (ones + ones).sum().item()
+            total = (ones + ones).cpu().sum().item()
         require(total == 128, f"a sum under the profiler gave {total}, not 128")
 
     def work(index: int) -> None:

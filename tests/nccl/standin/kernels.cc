@@ -1,6 +1,6 @@
 // Kernel launches. torch.cuda._sleep takes its time, at a billion cycles a second. A contiguous
-// fill or product of int32 gives its result, because torch's own control flow depends on those.
-// Every other kernel takes its turn and computes nothing.
+// fill, product of int32 or sum of float32 gives its result, because torch's own control flow or a
+// workload's check depends on those. Every other kernel takes its turn and computes nothing.
 #include <array>
 #include <chrono>
 #include <cstdlib>
@@ -50,6 +50,15 @@ Work multiply_kernel(void **arguments) {
   };
 }
 
+Work add_kernel(void **arguments) {
+  int count = *static_cast<int *>(arguments[0]);
+  float alpha = *static_cast<float *>(arguments[1]);
+  auto operands = *static_cast<std::array<float *, 3> *>(arguments[2]);
+  return [=] {
+    for (int i = 0; i < count; ++i) operands[0][i] = operands[1][i] + alpha * operands[2][i];
+  };
+}
+
 // By the type's letter in a mangled name. The 16-bit floats are classes, which begin with N.
 size_t width_of(char type) {
   switch (type) {
@@ -80,6 +89,7 @@ void __cudaRegisterFunction(void **, const char *stub, char *, const char *mangl
   if (!has("vectorized_elementwise_kernel")) return;
   if (has(fill)) kernels()[stub] = fill_kernel(width_of(name[name.find(fill) + fill.size()]));
   if (has("BinaryFunctorIiii") && has("MulFunctor")) kernels()[stub] = multiply_kernel;
+  if (has("15CUDAFunctor_addIf")) kernels()[stub] = add_kernel;
 }
 
 unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) {

@@ -133,6 +133,8 @@ def _explained(verdict: DeathVerdict, noted: Noted) -> DeathVerdict:
     )
     kind = verdict.kind if seen or entry.kind is None else entry.kind
     verdict = replace(verdict, severity=entry.severity or verdict.severity)
+    if seen and verdict.fate is not None and verdict.fate.failure.death is not None:
+        return verdict  # the line only repeats that a process died, and the watch saw which and how
     keeps_culprit = verdict.fate is not None and not entry.innocent
     if keeps_culprit and (noted.own or noted.rank in (None, *(f.rank for f in verdict.failures))):
         return replace(verdict, kind=kind, known=noted)

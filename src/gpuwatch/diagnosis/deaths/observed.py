@@ -8,7 +8,7 @@ from gpuwatch.diagnosis.hangs.needs import unanswering
 from gpuwatch.model.collectives import Collective
 from gpuwatch.model.deaths import Observed
 from gpuwatch.model.incidents import Ending
-from gpuwatch.model.jobs import HARDWARE_SIGNALS, Death, JobState, RankState
+from gpuwatch.model.jobs import HARDWARE_SIGNALS, SHUTDOWN, Death, JobState, RankState
 from gpuwatch.model.logs import Raised
 from gpuwatch.model.messages import role_of
 
@@ -25,7 +25,7 @@ def unsettled(job: JobState, now: float) -> bool:
     if any(death.capturing for death in abnormal):
         return True
     # A program that kills its worker as it finishes shows that by exiting soon after, with 0.
-    if any(death.missed and now - death.at < 2 * _SETTLE for death in abnormal):
+    if any(death.missed and now - death.at < SHUTDOWN for death in abnormal):
         return True
     # An exit is seen at once. The tracer's record of it, and of what led to it, comes later.
     bare = [d for d in abnormal if not d.traced and (_is_recorded(d) or d.pid == job.root)]
@@ -94,6 +94,8 @@ def _on_purpose(job: JobState, deaths: Sequence[Death]) -> bool:
     number = -(first.code or 0)
     if first.out_of_memory or first.is_crash:
         return False
+    if first.code == 1 and job.command.startswith("ray::") and not _names_a_cause(job):
+        return True  # that is how Ray ends the workers of a finished run. Their errors end nothing.
     if number in ASKED_TO_END or first.code in (130, 143):
         others = [rank.death for rank in job.ranks if rank.pid != first.pid]
         failed = [d for d in others if d and (d.code or 0) > 0 and d.code != first.code]

@@ -4,6 +4,7 @@ This is done in process, not by py-spy or pystack, because under Yama only an an
 job (a helper is not one), and because it must also work in containers and on a dying process.
 """
 
+import contextlib
 import functools
 import json
 import os
@@ -21,6 +22,7 @@ from gpuwatch.system.memory import Block, Memory, UnreadableError
 MAX_FRAMES = 256
 _MAX_THREADS = 4096
 _GIL_SIZE = 208
+_ATTEMPTS = 3
 _PTHREAD_TID = {"x86_64": 0x2D0, "aarch64": 0xD0}.get(os.uname().machine, 0)  # in glibc
 
 
@@ -234,7 +236,11 @@ class Interpreter:
         if not (environ := self.module_global("posix", "environ")):
             raise UnreadableError("the interpreter is not running")
         read = self.objects.raw_bytes
-        entries = self.objects.dict_entries(environ)
-        return {
-            read(k).decode(errors="replace"): read(v).decode(errors="replace") for k, v in entries
-        }
+        for _ in range(_ATTEMPTS):
+            entries = self.objects.dict_entries(environ)
+            with contextlib.suppress(UnreadableError):
+                raw = [(read(name), read(value)) for name, value in entries]
+                # A value that is replaced meanwhile is freed, and other text soon takes its place.
+                if entries == self.objects.dict_entries(environ):
+                    return {k.decode(errors="replace"): v.decode(errors="replace") for k, v in raw}
+        raise UnreadableError("the environment keeps changing")

@@ -32,12 +32,10 @@ def is_missed(
 ) -> bool:
     """Whether it was killed from outside, while the first process `above` it still needed it.
 
-    `complained` is that the job has logged an error. Some servers then exit with 0.
+    `complained` is that the job has logged the loss of a process. vLLM then still exits with 0.
     """
     if death.code != -signal.SIGKILL or not above:
         return False
     if (end := deaths.get(above[0])) is None:
         return True
-    if end.at < death.at or (end.code or 0) < 0 or (end.code or 0) > 128:
-        return False
-    return bool(end.code) or complained
+    return end.at >= death.at and (complained or 0 < (end.code or 0) <= 128)

@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from gpuwatch.model.jobs import Death, JobState, Origin, RankState
+from gpuwatch.model.jobs import SHUTDOWN, Death, JobState, Origin, RankState
+from gpuwatch.model.kinds import Kind
+from gpuwatch.model.logs import Noted
 from gpuwatch.model.secrets import masked, secret_values
 from gpuwatch.model.text import digest
 from gpuwatch.sensors.jobs import names
@@ -78,6 +80,7 @@ class TrackedJob:
         if self.live:
             return 0.0
         deaths = [member.death.at for member in self.members.values() if member.death]
+        deaths += (death.at + SHUTDOWN for death in self._missed().values())
         return time.monotonic() - max(deaths, default=0.0)
 
     def _read_output(self, read: Callable[[], str | None]) -> None:
@@ -136,7 +139,8 @@ class TrackedJob:
     def _missed(self) -> dict[int, Death]:
         """The members, and the processes above them, that were killed while they were needed."""
         deaths = self.employers | {pid: member.death for pid, member in self.members.items()}
-        complained = any(log.signs for log in self.output.logs)
+        noted = (sign for log in self.output.logs for sign in log.of(Noted))
+        complained = any(sign.known.kind is Kind.CRASH for sign in noted)
         return {
             pid: replace(death, missed=True)
             for chain in {(pid, *member.employers) for pid, member in self.members.items()}

@@ -41,6 +41,7 @@ class Followed(NamedTuple):
     command: str | None = None
     stderr: Callable[[], str | None] = lambda: None
     traced: Callable[[], bool] = lambda: False  # its tracer may be killed at any time
+    asked_to_end: Callable[[], bool] = lambda: False  # then it may kill its own workers
     secrets: frozenset[str] = frozenset()  # the values of its secret arguments and variables
 
 
@@ -147,7 +148,10 @@ class JobTracker:
         followed = self._followed.get(job.root or 0, Followed(traced=lambda: self.attached))
         state = job.state(self._host, followed.stderr)
         spawning_at = self._discovery.spawning_at(job.members)
-        return replace(state, traced=followed.traced(), spawning_at=spawning_at)
+        cancelled = state.cancelled or followed.asked_to_end()
+        return replace(
+            state, traced=followed.traced(), spawning_at=spawning_at, cancelled=cancelled
+        )
 
     def _regroup(self) -> None:
         processes = self._discovery.processes

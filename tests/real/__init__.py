@@ -1,0 +1,1 @@
+"""Real frameworks, struck by seeded faults. See docs/test-bed.md."""
