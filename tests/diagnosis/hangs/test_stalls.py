@@ -266,3 +266,12 @@ def test_a_wait_that_a_busy_background_thread_hides_earns_no_patience():
         assert (
             verdict(diagnose(state, seconds, history=history)) == ("stalled_rank", [1])
         ) == expected
+
+
+@pytest.mark.parametrize(
+    ("leaving", "seconds", "severity"), [(3, 15, "info"), (3, 70, "warning"), (1, 15, "warning")]
+)
+def test_ranks_that_are_all_in_their_destructors_may_just_be_slow(leaving, seconds, severity):
+    ending = {"call": Call("teardown", "interpreter shutdown"), "threads": ()}
+    ranks = [rank(n, [entry(0, 1)], seconds, **ending) for n in range(leaving)]
+    assert diagnose(job(ranks), seconds).severity == severity

@@ -42,7 +42,9 @@ def find_standstill(job: JobState, clock: Clock) -> Stall | None:
         # Leaving waits for all that the GPU has been given, and a hook may wait for an upload.
         on_gpu = not late and any(rank.on_gpu for rank in live)
         hooked = not job.solo and all(rank.call == EXIT_HOOK for rank in leaving)
-        reason = weighed(reason.unless_work(on_gpu or hooked))
+        # Ranks that leave together keep nobody waiting, and native threads can be slow to end.
+        together = len(live) > 1 and all(r.call and r.call.is_exit and not r.frames for r in live)
+        reason = weighed(reason.unless_work(on_gpu or hooked or together))
     elif job.solo and len(idle) == len(live):
         serves = any(r.gpu and r.gpu_mode != "spins" and is_inbox(r.frames) for r in live)
         if not serves and not any(rank.awaits_input for rank in live) and not works_elsewhere(job):
