@@ -180,3 +180,11 @@ def test_a_round_keeps_off_gpus_that_a_scheduler_hands_out(box, driver, agent, e
     box.start([shutil.copy(shutil.which("sleep"), box.scratch / agent), "999"])
     (run,) = box.report("--once", env=env)[1]["runs"]
     assert (None if run["skipped"] else run["device"]) == device
+
+
+def test_one_look_reports_the_milder_fault_that_a_repair_has_left(box, driver):
+    statuses = []
+    for state in ({"ecc": 1}, {"ecc": 0, "rows_pending": 1}, {"rows_pending": 0}):
+        driver.set(1, **state)
+        statuses.append(once(box)[0])
+    assert statuses == [2, 1, 0]

@@ -130,7 +130,7 @@ class IncidentTracker:
             self._past.extend(incident for incident in reversed(stored) if incident.resolved_at)
         for incident in unresolved or []:
             self._take_over(incident, now)
-        return [entry.incident for entry in self._open.values()]
+        return [incident for incident in unresolved or [] if incident.key in self._open]
 
     def _take_over(self, incident: Incident, now: float) -> None:
         age, known = _age(incident), self._open.get(incident.key)
@@ -258,11 +258,8 @@ class IncidentTracker:
         if before is not None and is_read_again(finding, before):
             return before
         # After a restart a fault looks milder until it has been watched for as long again.
-        if (
-            entry
-            and (entry.resumed or _is_unrepaired(entry))
-            and is_milder(finding, entry.incident)
-        ):
+        stands = entry and ((entry.resumed and self._history) or _is_unrepaired(entry))
+        if entry and stands and is_milder(finding, entry.incident):
             return entry.incident
         if entry and finding.event and not entry.incident.event and _has_native(entry.incident):
             finding = replace(finding, stacks=entry.incident.stacks)  # taken while it still hung

@@ -31,7 +31,8 @@ class MachineDiagnosis:
     def recall(self, incidents: Iterable[Finding]) -> None:
         """Takes back what an earlier watch knew of the devices that have open incidents."""
         for incident in incidents:
-            if incident.scope == "node":
+            # Only these, as a scheduler may have given this process other GPUs than the last.
+            if incident.key.startswith("gpu:") and not incident.event:
                 self._hardware.recall(incident.gpus)
             if incident.kind is Kind.LINK_FAULT and incident.baseline:
                 self._links.recall(subject_of(incident.key), incident.baseline)
