@@ -1,12 +1,17 @@
 """One real job, as a daemon, `run`, a snapshot, its dumps and its log each see it."""
 
+import contextlib
 import fcntl
+import json
 import os
 import time
 
+import msgspec
 import pytest
 from support.analysis import answers, report_of
 from support.processes import GPUWATCH, PROGRAMS, free_port, scenario_command, wait_for
+
+from gpuwatch.incidents.store import Store
 
 pytestmark = pytest.mark.usefixtures("sees_other_jobs")
 CANNOT_TELL = ("can't tell", "can't show", "may be deadlocked")
@@ -34,7 +39,8 @@ class Watched:
         return answers(self.daemon.report())
 
     def run_report(self):
-        return self.box.report("incidents", env=self._own)[1]
+        with contextlib.closing(Store(self.box.directory / "run")) as store:
+            return {"incidents": json.loads(msgspec.json.encode(store.recent(10)))}
 
     def under_run(self):
         return answers(self.run_report())

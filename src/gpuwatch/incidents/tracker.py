@@ -9,12 +9,20 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
 from gpuwatch.config import Config
+from gpuwatch.incidents.entries import (
+    Entry,
+    age_of,
+    as_resolved,
+    ending_of,
+    has_native_frames,
+    have_ended,
+    is_unrepaired,
+)
 from gpuwatch.incidents.safe_store import SafeStore
 from gpuwatch.incidents.sameness import (
     alerts_again,
@@ -44,19 +52,6 @@ _UNREAD = Source(
 Sees = Callable[[Incident, bool], bool]
 
 
-@dataclass
-class _Open:
-    incident: Incident
-    seen: float
-    resumed: bool = False  # left open by an earlier process, and neither found again nor disproved
-    stands_until: float = -math.inf  # before then, it has not had the time to be found again
-    missed: int = 0  # ticks in a row that have not found it
-    ending: Ending | None = None  # of its job, as last seen
-    saved: float = -math.inf
-    # The account of its culprits before the present one, and when that was replaced.
-    earlier: tuple[Incident, float] | None = None
-
-
 class IncidentTracker:
     """`announce` gets each change worth a log line, after it is stored.
 
@@ -75,7 +70,7 @@ class IncidentTracker:
         self._before = before
         self._watch, self._announce = config.watch, announce
         self._history = history and directory is not None
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, Entry] = {}
         self._directory = directory
         self._shared: list[tuple[Finding, float]] = []  # each with the time to give up on `run`
         self._past: deque[Incident] = deque(maxlen=_HISTORY)
@@ -133,22 +128,22 @@ class IncidentTracker:
         return [incident for incident in unresolved or [] if incident.key in self._open]
 
     def _take_over(self, incident: Incident, now: float) -> None:
-        age, known = _age(incident), self._open.get(incident.key)
+        age, known = age_of(incident), self._open.get(incident.key)
         rebooted = age > time.clock_gettime(time.CLOCK_BOOTTIME)
         if incident.event and not incident.awaits_repair:
             over = rebooted or age > self._watch.hold
         else:
-            over = rebooted or _have_ended(incident)
+            over = rebooted or have_ended(incident)
         if known and known.incident.id == incident.id:
             return
         if over or known:
-            self._resolve(_Open(incident, now, ending="ended"), quietly=not self._history)
+            self._resolve(Entry(incident, now, ending="ended"), quietly=not self._history)
         elif incident.event:
             if self._history or incident.kind in (Kind.GPU_FAULT, Kind.LINK_FAULT):
-                self._open[incident.key] = _Open(incident, now - age)
+                self._open[incident.key] = Entry(incident, now - age)
         elif self._history or not (incident.job and incident.pids):
             until = now + max(incident.window, 2 * self._watch.stall_after)
-            self._open[incident.key] = _Open(incident, now, resumed=True, stands_until=until)
+            self._open[incident.key] = Entry(incident, now, resumed=True, stands_until=until)
 
     def expire(
         self, now: float, endings: Mapping[str, Ending | None] = {}, sees: Sees = lambda *_: True
@@ -167,7 +162,7 @@ class IncidentTracker:
                 self._resolve(self._open.pop(key))
         self._store.maintain()
 
-    def _is_over(self, entry: _Open, now: float, sees: Sees) -> bool:
+    def _is_over(self, entry: Entry, now: float, sees: Sees) -> bool:
         incident = entry.incident
         if incident.event:
             old = now - entry.seen > self._watch.hold
@@ -175,7 +170,7 @@ class IncidentTracker:
         # The tick that found it counts too, so one slow tick without it is not enough.
         if now - entry.seen <= _GRACE or entry.missed <= 2:
             return False
-        if _have_ended(incident):
+        if have_ended(incident):
             return True
         if not sees(incident, entry.resumed):
             entry.stands_until = max(entry.stands_until, now + incident.window)
@@ -233,7 +228,7 @@ class IncidentTracker:
         for finding, deadline in waiting:
             if theirs := next((i for i in recent or () if is_same_death(finding, i)), None):
                 incident, known = replace(theirs, resolved_at=None), theirs.key in self._open
-                self._open[incident.key] = _Open(incident, time.monotonic())
+                self._open[incident.key] = Entry(incident, time.monotonic())
                 self._drop_from_past(incident)
                 if not known:
                     self._announce(incident)
@@ -242,7 +237,7 @@ class IncidentTracker:
             else:
                 self._shared.append((finding, deadline))
 
-    def _open_hang(self, finding: Finding) -> _Open | None:
+    def _open_hang(self, finding: Finding) -> Entry | None:
         alike = (e for e in self._open.values() if is_same_hang(finding, e.incident))
         return self._open.get(finding.key) or next(alike, None) if finding.is_about_a_hang else None
 
@@ -253,24 +248,29 @@ class IncidentTracker:
             return self._update(finding, self._continued(finding), None, now)
 
     def _update(
-        self, finding: Finding, before: Incident | None, entry: _Open | None, now: float
+        self, finding: Finding, before: Incident | None, entry: Entry | None, now: float
     ) -> Incident:
         if before is not None and is_read_again(finding, before):
             return before
         # After a restart a fault looks milder until it has been watched for as long again.
-        stands = entry and ((entry.resumed and self._history) or _is_unrepaired(entry))
+        stands = entry and ((entry.resumed and self._history) or is_unrepaired(entry))
         if entry and stands and is_milder(finding, entry.incident):
             return entry.incident
-        if entry and finding.event and not entry.incident.event and _has_native(entry.incident):
+        if (
+            entry
+            and finding.event
+            and not entry.incident.event
+            and has_native_frames(entry.incident)
+        ):
             finding = replace(finding, stacks=entry.incident.stacks)  # taken while it still hung
         after = self._opened(finding) if before is None else self._carried_on(finding, before)
-        self._open[after.key] = fresh = _Open(after, now, saved=entry.saved if entry else -math.inf)
+        self._open[after.key] = fresh = Entry(after, now, saved=entry.saved if entry else -math.inf)
         news = entry is None or entry.incident.headline != after.headline
         if entry and not news:
             changed = entry.incident.culprits != after.culprits
             fresh.earlier = (entry.incident, now) if changed else entry.earlier
         news |= bool(entry and entry.incident.acknowledged_at and not after.acknowledged_at)
-        richer = before is not None and _has_native(after) and not _has_native(before)
+        richer = before is not None and has_native_frames(after) and not has_native_frames(before)
         if news or finding.event or richer or (finding.window and now > fresh.saved + _REFRESH):
             self._save(after)
             fresh.saved = now
@@ -315,7 +315,7 @@ class IncidentTracker:
         if known and (not known.resolved_at or recurs):
             return known
         others = self._store.read(Store.unresolved) if finding.is_about_a_hang else None
-        alike = (i for i in others or () if is_same_hang(finding, i) and not _have_ended(i))
+        alike = (i for i in others or () if is_same_hang(finding, i) and not have_ended(i))
         return next(alike, None)
 
     def _save(self, incident: Incident) -> None:
@@ -324,15 +324,15 @@ class IncidentTracker:
         if theirs is None or theirs.unseen or not theirs.culprits:
             self._store.save(incident)
         elif incident.resolved_at and not theirs.resolved_at:
-            self._store.save(_resolved(theirs, incident.ending))
+            self._store.save(as_resolved(theirs, incident.ending))
 
-    def _resolve(self, entry: _Open, *, quietly: bool = False) -> None:
+    def _resolve(self, entry: Entry, *, quietly: bool = False) -> None:
         incident, (earlier, until) = entry.incident, entry.earlier or (entry.incident, -math.inf)
         if entry.seen - until < _GRACE and not incident.event:
             # The last look caught the job as it set off again, and does not tell what held it.
             told = {name: getattr(earlier, name) for name in ("summary", "advice", "culprits")}
             incident = replace(incident, **told)
-        resolved = _resolved(incident, _ending(entry))
+        resolved = as_resolved(incident, ending_of(entry))
         self._save(resolved)
         if not quietly:
             self._remember(resolved)
@@ -348,7 +348,7 @@ class IncidentTracker:
             incident = entry.incident
             if entry.resumed:
                 # One look has waited for every sign that it saw, but can't watch a counter grow.
-                lapsed = incident.kind is not Kind.LINK_FAULT or _age(incident) > incident.window
+                lapsed = incident.kind is not Kind.LINK_FAULT or age_of(incident) > incident.window
                 over = not self._history and lapsed and sees(incident, True)
             else:
                 over = resolve and incident.scope == "job"
@@ -358,42 +358,3 @@ class IncidentTracker:
             elif not entry.resumed and not incident.event:
                 self._save(incident)
         self._store.close()
-
-
-def _age(incident: Incident) -> float:
-    return (wall_time() - incident.updated_at).total_seconds()
-
-
-def _have_ended(incident: Incident) -> bool:
-    """Whether the processes of a job's incident are all gone. A younger one has a reused pid."""
-
-    def runs(pid: int) -> bool:
-        try:
-            stat = procfs.stat(pid)
-        except OSError:
-            return False
-        return stat.state != "Z" and stat.age > _age(incident) - 1
-
-    return incident.scope == "job" and bool(incident.pids) and not any(map(runs, incident.pids))
-
-
-def _is_unrepaired(entry: _Open) -> bool:
-    return entry.incident.event and entry.incident.awaits_repair
-
-
-def _resolved(incident: Incident, ending: str | None) -> Incident:
-    moment = wall_time()
-    return replace(incident, resolved_at=moment, updated_at=moment, ending=ending)
-
-
-def _ending(entry: _Open) -> Ending:
-    """A hang is as its job ended. Any other event that needed no repair has simply become old."""
-    incident = entry.incident
-    ends_with_job = incident.is_about_a_hang and entry.ending
-    if incident.event and not incident.awaits_repair and not ends_with_job:
-        return "expired"
-    return entry.ending or "recovered"
-
-
-def _has_native(incident: Incident) -> bool:
-    return any(f.library for stack in incident.stacks for t in stack.threads for f in t.frames)

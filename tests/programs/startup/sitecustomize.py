@@ -6,6 +6,7 @@ of that import is of torch's compiler and other parts that few of these jobs use
 
 import atexit
 import gc
+import glob
 import os
 import re
 import sys
@@ -61,8 +62,12 @@ if (
 ):
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
-    if not re.search(_NEED_ALL_OF_TORCH, " ".join(sys.orig_argv)):
+    # Which parts can be left out is known only for the release that constraints.txt pins.
+    _is_pinned = glob.glob(f"{sys.prefix}/lib/*/site-packages/torch-2.13.0+cpu.dist-info")
+    if _is_pinned and not re.search(_NEED_ALL_OF_TORCH, " ".join(sys.orig_argv)):
         for _name in _LEFT_OUT:
             sys.modules[f"torch.{_name}"] = _LeftOut(f"torch.{_name}")
-    if "ucxx" not in _script:  # ucxx brings it along, and torch would import it for nothing
+    if (
+        _is_pinned and "ucxx" not in _script
+    ):  # ucxx brings it along, and torch would import it for nothing
         sys.modules["cuda.bindings"] = None
