@@ -70,8 +70,8 @@ def test_the_cause_of_a_hang(box, cases):
     daemon = box.daemon("--no-stress")
     box.jobs([name for name, *_ in cases], 2, CAUSES)
     for name, kind, ranks, function, words in cases:
-        # A mismatch is told at once, and what explains it once the ranks have been quiet a moment.
-        awaited = words[0] if kind == "collective_mismatch" else ""
+        # What explains a mismatch, and who keeps the GIL, take a few more samples than the verdict.
+        awaited = words[0]
         incident = daemon.alarm_in(name, lambda each, awaited=awaited: awaited in said(each))
         assert_tells(incident, kind, ranks, function, words)
 
