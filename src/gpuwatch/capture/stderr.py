@@ -91,7 +91,8 @@ def _stand_by(reader: int) -> tuple[int, int | None]:
     """
     waits, alive = os.pipe()
     ignored = " ".join(map(str, map(int, FOR_THE_JOB)))
-    # If stderr takes no more, as on a full disk, the rest is thrown away. SIGPIPE ends it, though.
+    # The first cat writes to the job's stderr. If a write fails, as on a full disk, it exits with 1
+    # and the second reads the rest into /dev/null. SIGPIPE ends both, so the job gets it too.
     script = f"trap '' {ignored}; read _ <&1; exec >&2 2>/dev/null; cat; [ $? = 1 ] && cat >&2"
     spare = None
     with contextlib.suppress(OSError):

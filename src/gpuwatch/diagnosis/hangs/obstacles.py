@@ -63,8 +63,8 @@ def _certainty(rank: RankState, usual: Certainty) -> Certainty:
     failed = rank.thrown is not None and (rank.thrown.uncaught or rank.thrown.in_cleanup)
     stale = any(link.kind is Blocker.LOCK_FILE and link.predates for link in rank.obstacles)
     at_prompt = any(link.kind is Blocker.DEBUGGER for link in rank.obstacles)
-    stale |= rank.obstacle is not None and rank.obstacle.nobody_left
-    return Certainty.SUSPECTED if (failed or stale) and not at_prompt else usual
+    abandoned = rank.obstacle is not None and rank.obstacle.nobody_left
+    return Certainty.SUSPECTED if (failed or stale or abandoned) and not at_prompt else usual
 
 
 def weighed(reason: Reason) -> Reason:

@@ -138,6 +138,8 @@ class TrackedJob:
 
     def _missed(self) -> dict[int, Death]:
         """The members, and the processes above them, that were killed while they were needed."""
+        if not self.has_failures:
+            return {}
         deaths = self.employers | {pid: member.death for pid, member in self.members.items()}
         noted = (sign for log in self.output.logs for sign in log.of(Noted))
         complained = any(sign.known.kind is Kind.CRASH for sign in noted)
