@@ -122,9 +122,12 @@ def python_layout(minor: int, include: str) -> dict[str, dict[str, int]]:
         fixed |= offsets("PyInterpreterState", threads="tstate_head")
         fixed |= offsets("PyThreadState", thread_frame="frame")
         fixed |= offsets("PyCodeObject", code_local_names="co_varnames")
+        fixed |= offsets("PyCodeObject", code_cells="co_cellvars", code_free="co_freevars")
         fixed |= offsets("PyFrameObject", frame_back="f_back", frame_code="f_code")
         fixed |= offsets("PyFrameObject", frame_position="f_lasti", frame_globals="f_globals")
         fixed |= offsets("PyFrameObject", frame_locals="f_localsplus")
+        fixed |= offsets("PyFrameObject", frame_stack="f_valuestack", frame_depth="f_stackdepth")
+        fixed |= offsets("PyCoroObject", coroutine_frame="cr_frame")
     else:
         fixed |= offsets("PyInterpreterState", threads="threads.head")
         fixed |= offsets("PyThreadState", thread_frame="cframe" if minor < 13 else "current_frame")
@@ -132,6 +135,9 @@ def python_layout(minor: int, include: str) -> dict[str, dict[str, int]]:
         fixed |= offsets("PyCodeObject", code_local_names="co_localsplusnames")
         fixed |= offsets("PyCodeObject", code_body="co_code_adaptive")
         fixed |= offsets("PyFrameObject", frame_data="f_frame")
+        fixed |= offsets("PyCoroObject", coroutine_frame="cr_iframe")
+        top = {"frame_depth": "stacktop"} if minor < 14 else {"frame_stack": "stackpointer"}
+        fixed |= offsets("_PyInterpreterFrame", **top)
         fixed |= offsets(
             "_PyInterpreterFrame",
             frame_back="previous",

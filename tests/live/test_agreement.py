@@ -14,7 +14,7 @@ from support.processes import GPUWATCH, PROGRAMS, free_port, scenario_command, w
 from gpuwatch.incidents.store import Store
 
 pytestmark = pytest.mark.usefixtures("sees_other_jobs")
-CANNOT_TELL = ("can't tell", "can't show", "may be deadlocked")
+CANNOT_TELL = ("can't tell", "can't show", "may be deadlocked", "no rank had waited for long")
 
 
 class Watched:

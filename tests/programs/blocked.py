@@ -11,12 +11,16 @@ import concurrent.futures
 import contextlib
 import ctypes
 import fcntl
+import gc
+import http.server
 import multiprocessing
 import os
 import pathlib
 import queue
 import select
+import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -25,6 +29,7 @@ import urllib.request
 
 keeping, releasing = ctypes.PyDLL(None), ctypes.CDLL(None)  # the GIL, during a call
 first, second = ctypes.create_string_buffer(64), ctypes.create_string_buffer(64)
+forking = multiprocessing.get_context("fork")
 HOLD = "import fcntl, sys; f = open('held.lock', 'w'); fcntl.{}(f, fcntl.LOCK_EX); print(); input()"
 
 
@@ -163,6 +168,185 @@ def task_that_blocks():
         return far
 
     asyncio.run(task())
+
+
+async def consume(items):
+    await items.get()
+
+
+async def produce(items):
+    await items.put(fail())
+
+
+def gathered():
+    async def main():
+        await asyncio.gather(asyncio.sleep(600), consume(asyncio.Queue()))
+
+    asyncio.run(main())
+
+
+def awaited_with_a_timeout():
+    async def main():
+        await asyncio.wait_for(consume(asyncio.Queue()), 600)
+
+    asyncio.run(main())
+
+
+def task_died():
+    async def main():
+        producer = asyncio.create_task(produce(items := asyncio.Queue()))
+        await consume(items)
+        await producer
+
+    asyncio.run(main())
+
+
+def forgotten_task_died():
+    async def main():
+        asyncio.create_task(produce(items := asyncio.Queue()))  # noqa: RUF006
+        await asyncio.sleep(0.01)
+        gc.collect()
+        await consume(items)
+
+    asyncio.run(main())
+
+
+def awaits_a_reply():
+    async def fetch(address):
+        reader, writer = await asyncio.open_connection(*address)
+        await reader.read(1)
+        writer.close()
+
+    server = socket.create_server(("127.0.0.1", 0))
+    asyncio.run(fetch(server.getsockname()))
+
+
+def awaits_a_thread():
+    async def offload():
+        await asyncio.to_thread(os.read, os.pipe()[0], 1)
+
+    asyncio.run(offload())
+
+
+def serves_in_a_loop():
+    async def serve():
+        await (await asyncio.start_server(print, "127.0.0.1")).serve_forever()
+
+    asyncio.run(serve())
+
+
+def parked_beside_a_server():
+    server = http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler)
+    threading.Thread(target=server.serve_forever).start()
+    time.sleep(600)
+
+
+def fill(batches):
+    batches.put(fail())
+
+
+def thread_died():
+    threading.Thread(target=fill, args=(batches := queue.Queue(),)).start()
+    batches.get()
+
+
+def future_failed():
+    filling = concurrent.futures.ThreadPoolExecutor().submit(fill, batches := queue.Queue())
+    batches.get()
+    filling.result()
+
+
+def bystander_died():
+    (thread := threading.Thread(target=fail)).start()
+    thread.join()
+    queue.Queue().get()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def pool():
+    forking.Pool(2).apply(time.sleep, (600,))
+
+
+def process_pool():
+    concurrent.futures.ProcessPoolExecutor(2, forking).submit(time.sleep, 600).result()
+
+
+def pool_lost_a_worker():
+    forking.Pool(2).apply(die)
+
+
+def slow_producer():
+    forking.Process(target=time.sleep, args=(600,)).start()
+    forking.Queue().get()
+
+
+def producer_died():
+    forking.Process(target=die).start()
+    forking.Queue().get()
+
+
+def reaped_producer_died():
+    producers = [forking.Process(target=die)]
+    producers[0].start()
+    producers[0].join()
+    forking.Queue().get()
+
+
+def hold(lock, ready, seconds):
+    lock.acquire()
+    ready()
+    time.sleep(seconds)
+
+
+def shared_lock(seconds=600):
+    lock, taken = forking.Lock(), forking.Event()
+    forking.Process(target=hold, args=(lock, taken.set, seconds)).start()
+    taken.wait()
+    with lock:
+        pass
+
+
+def shared_lock_orphaned():
+    shared_lock(0)
+
+
+def reentrant_lock(seconds=600):
+    lock = threading.RLock()
+    beside(lambda ready: hold(lock, ready, seconds))
+    lock.acquire()
+
+
+def reentrant_lock_orphaned():
+    reentrant_lock(0)
+
+
+def interrupted_under_a_lock():
+    guard = threading.Lock()
+
+    def handler(*_):
+        with guard:
+            pass
+
+    signal.signal(signal.SIGUSR1, handler)
+    with guard:
+        signal.raise_signal(signal.SIGUSR1)
+
+
+def database(journal="delete"):
+    own = sqlite3.connect("trials.db", timeout=600)
+    own.executescript(f"pragma journal_mode={journal}; create table trials (loss)")
+    writes = "import sqlite3; d = sqlite3.connect('trials.db'); d.execute('begin immediate')"
+    command = [sys.executable, "-uc", f"{writes}; print(); input()"]
+    writer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    writer.stdout.readline()
+    own.execute("insert into trials values (1)")
+
+
+def database_with_a_log():
+    database("wal")
 
 
 def listening():

@@ -377,7 +377,7 @@ def healthy_overlap(rank):
     groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
     if rank < 2:
         first = dist.all_reduce(torch.ones(1024), group=groups[rank], async_op=True)
-        time.sleep(LONG / 2)
+        time.sleep(LONG / 4)  # less than stall_after, or the third rank would rightly complain
         compute(LONG / 2)
         reduce(groups[1 - rank])
         first.wait()

@@ -17,7 +17,7 @@ def job_stacks(
     job: JobState, tracer: Supervision | None, *, pause: bool
 ) -> tuple[ProcessStack, ...]:
     """Every live rank, then their children. `tracer` is the supervisor that holds them, if any."""
-    ranks = {rank.pid: rank for rank in job.ranks if rank.death is None}
+    ranks = {rank.pid: rank for rank in job.processes if rank.death is None}
     children = {pid: rank for rank in ranks.values() for pid in rank.children if pid not in ranks}
     owners = ranks | dict(list(children.items())[:_MAX_CHILDREN])
     found = (

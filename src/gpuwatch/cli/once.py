@@ -107,8 +107,8 @@ class _Check:
 
     def cycle(self, engine: "Engine", pid: int | None) -> "View":
         from gpuwatch.cli import selection
-        from gpuwatch.diagnosis.hangs.pace import PATIENCE
-        from gpuwatch.diagnosis.hangs.sampled import is_undersampled
+        from gpuwatch.diagnosis.hangs.policy import PATIENCE
+        from gpuwatch.engine.patience import is_undersampled
 
         began = time.monotonic()
         engine.run(self._has_the_driver, pause=_LOOK_EVERY)

@@ -46,13 +46,13 @@ def jobs_of(view: View, pid: int) -> list[JobState]:
         job
         for job in view.jobs
         if job.root == pid
-        or any(pid in (r.pid, *r.children, *procfs.ancestors(r.pid)) for r in job.ranks)
+        or any(pid in (r.pid, *r.children, *procfs.ancestors(r.pid)) for r in job.processes)
     ]
 
 
 def focus(engine: Engine, pid: int) -> None:
     """A process that is in no job is watched as a job of its own."""
     found = jobs_of(engine.view, pid)
-    if all(job.bare and len(job.ranks) == 1 for job in found):
+    if all(job.bare and len(job.processes) == 1 for job in found):
         engine.follow(pid, Followed())
         engine.run(lambda _: True, patient=False)

@@ -16,7 +16,7 @@ from gpuwatch import config
 from gpuwatch.analyze.hosts import slurm
 from gpuwatch.cli import output
 from gpuwatch.diagnosis.hangs.activity import moved
-from gpuwatch.diagnosis.hangs.pace import longest_watch
+from gpuwatch.diagnosis.hangs.policy import longest_watch
 from gpuwatch.engine.loop import Engine
 from gpuwatch.engine.snapshots import undecided
 from gpuwatch.formats.snapshots.schema import Snapshot, decode

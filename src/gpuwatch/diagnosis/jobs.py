@@ -1,7 +1,7 @@
 """Diagnoses the watched jobs once a tick, so that one cause makes one finding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -10,12 +10,12 @@ from gpuwatch.diagnosis.deaths import observed
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.diagnosis.deaths.causes import diagnose_deaths
 from gpuwatch.diagnosis.deaths.commands import command_failures
-from gpuwatch.diagnosis.hangs.habits import Habits
+from gpuwatch.diagnosis.hangs import requests
 from gpuwatch.diagnosis.hangs.sampled import HangHistory, diagnose_hang, has_run, may_have_recovered
 from gpuwatch.diagnosis.wording.deaths import death_finding
 from gpuwatch.diagnosis.wording.hangs import hang_finding
 from gpuwatch.model.deaths import DeathCause, DeathVerdict
-from gpuwatch.model.hangs import Certainty, HangSettings, HangVerdict
+from gpuwatch.model.hangs import Certainty, HangSettings, HangVerdict, Wait
 from gpuwatch.model.incidents import Finding
 from gpuwatch.model.jobs import HARDWARE_SIGNALS, JobState
 from gpuwatch.model.kinds import Kind
@@ -26,7 +26,6 @@ _EASING = 3.0  # seconds for which a wait must look like work before its warning
 @dataclass
 class _History:
     hangs: HangHistory = field(default_factory=HangHistory)
-    habits: Habits = field(default_factory=Habits)
     alert: Finding | None = None  # the last hang of warning or worse, while it lasts
     found_at: float = 0.0  # when a hang was last found
     failed: bool = False  # its failure has been reported; what follows is a consequence
@@ -48,7 +47,7 @@ class JobDiagnosis:
         """gpuwatch was frozen until now, so jobs may have been too. Their waits start afresh."""
         for history in self._histories.values():
             if not history.hangs.alerting:
-                history.hangs.suspended_at, history.hangs.waiting = now, None
+                history.hangs.suspend(now)
 
     def begin(self, jobs: Sequence[JobState]) -> list[JobState]:
         """Takes a tick's jobs, and gives the order in which to diagnose them."""
@@ -61,7 +60,15 @@ class JobDiagnosis:
         """Once a tick, before it is diagnosed."""
         history = self._histories[job.id]
         history.watched_from = min(history.watched_from, now)
-        return history.habits.add_to(job, now, self.settings.stall_after)
+        idle, stuck = requests.is_idle(job), history.alert is not None
+        was_idle = history.hangs.habits.was_idle(
+            now, self.settings.stall_after, idle=idle, stuck=stuck
+        )
+        return replace(job, was_idle=was_idle) if was_idle != job.was_idle else job
+
+    def waits(self, job: JobState) -> Mapping[int, Wait]:
+        """Who waits for whom, as it was last diagnosed."""
+        return self._histories[job.id].hangs.waits
 
     def is_seen_to_run(self, job: JobState, now: float) -> bool:
         """Whether this watch has evidence against a hang that an earlier watch found."""

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from gpuwatch.diagnosis.hangs import activity, rest
-from gpuwatch.diagnosis.hangs.sampled import is_muted
+from gpuwatch.diagnosis.hangs import activity, requests
+from gpuwatch.diagnosis.hangs.sampled import is_muted, is_suspended
 from gpuwatch.diagnosis.rows import rows as rows_of
 from gpuwatch.model.collectives import Collective, signature
-from gpuwatch.model.hangs import HangSettings
+from gpuwatch.model.frames import has_a_request
+from gpuwatch.model.hangs import HangSettings, Wait
 from gpuwatch.model.incidents import Finding, RankRow
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
@@ -18,7 +19,13 @@ _GROUPS = 4
 _SEARCHED = 48  # entries of each rank, while nothing is wrong
 
 
-def overview(job: JobState, finding: Finding | None, now: float, settings: HangSettings) -> Job:
+def overview(
+    job: JobState,
+    finding: Finding | None,
+    now: float,
+    settings: HangSettings,
+    waits: Mapping[int, Wait] | None = None,
+) -> Job:
     live = job.live
     if finding is not None and not finding.event:
         state = "slow" if finding.kind is Kind.SLOW_RANK else "hung"
@@ -28,7 +35,7 @@ def overview(job: JobState, finding: Finding | None, now: float, settings: HangS
         state = "failed"
     elif not live:
         state = "ended"
-    elif all(rank.state == "stopped" for rank in live):
+    elif is_suspended(job):
         state = "suspended"
     elif _is_idle(job, now):
         state = "idle"
@@ -36,7 +43,7 @@ def overview(job: JobState, finding: Finding | None, now: float, settings: HangS
         state = "running"
     newest = [at for rank in job.ranks if (at := activity.last_collective(rank)) is not None]
     rates = [rank.rate for rank in live if rank.rate is not None]
-    rows = finding.ranks if finding and state in ("slow", "hung") else rows_of(job, now)
+    rows = finding.ranks if finding and state in ("slow", "hung") else rows_of(job, now, waits)
     if finding is not None and finding.ranks:
         recent = trails(job, finding.ranks, {culprit.pid for culprit in finding.culprits})
     else:
@@ -63,12 +70,10 @@ def _is_sure(hang: Finding) -> bool:
 
 def _is_idle(job: JobState, now: float) -> bool:
     """A job that is between two requests of a burst is running."""
-    if job.bare and all(rank.gpu_mode == "rests" for rank in job.live):
-        return not any(activity.working(rank, now - 12) for rank in job.live) or rest.is_idle(job)
-    quiet = all(
-        now - (activity.last_collective(rank) or 0.0) > 1 for rank in job.live if rank.activity
-    )
-    return quiet and not job.solo and rest.is_idle(job)
+    if job.bare and all(r.gpu_mode == "rests" and not has_a_request(r.frames) for r in job.live):
+        return not any(activity.working(r, now - 12) for r in job.live) or requests.is_idle(job)
+    quiet = (now - (activity.last_collective(r) or 0.0) > 1 for r in job.live if r.activity)
+    return all(quiet) and requests.is_idle(job)
 
 
 def trails(

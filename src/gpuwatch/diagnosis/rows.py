@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from operator import attrgetter
 
 from gpuwatch.diagnosis.hangs import activity
-from gpuwatch.diagnosis.hangs.waits import heads
+from gpuwatch.diagnosis.hangs.edges.calls import heads
 from gpuwatch.model.collectives import Collective
 from gpuwatch.model.hangs import Wait
 from gpuwatch.model.incidents import RankRow
@@ -48,10 +48,10 @@ def rows(
 
     @functools.cache
     def numbers(indexes: frozenset[int]) -> tuple[int, ...]:
-        return tuple(sorted(n for i in indexes if (n := job.ranks[i].rank) is not None))
+        return tuple(sorted(n for i in indexes if (n := job.processes[i].rank) is not None))
 
     result = []
-    for index, rank in enumerate(job.ranks):
+    for index, rank in enumerate(job.processes):
         wait = (waits or {}).get(index)
         entry = (entries or {}).get(index) or (wait.entry if wait else _pending(rank))
         # What a dead rank's stack last showed may be long out of date; its entries are exact.
@@ -81,6 +81,7 @@ def rows(
                 frame,
                 numbers(wait.on) if wait else (),
                 done,
+                rank.role,
             )
         )
     return tuple(result)

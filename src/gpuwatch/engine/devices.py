@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gpuwatch.model.gpu_modes import draws_much, mode_of
 from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.machine import MachineState
@@ -15,8 +16,11 @@ _DRIVERS_OWN = 64 << 20  # bytes. Any process with a CUDA context holds more tha
 class RankDevices:
     def __init__(self) -> None:
         self._adapters: dict[int, tuple[str, ...]] = {}  # by pid, and kept after a rank's death
+        self._modes: dict[int, RankState] = {}  # by pid, each rank as it last was
 
-    def annotate(self, jobs: Sequence[JobState], machine: MachineState) -> Sequence[JobState]:
+    def annotate(
+        self, jobs: Sequence[JobState], machine: MachineState, now: float
+    ) -> Sequence[JobState]:
         if not machine.ports and not any(gpu.processes for gpu in machine.gpus):
             return jobs
         uses = ((p.memory_bytes or 0, p.pid, gpu) for gpu in machine.gpus for p in gpu.computing)
@@ -45,9 +49,21 @@ class RankDevices:
             adapters = listed.get(rank.pid, ())
             own = [rates[name] for name in adapters if users[name] == 1]
             traffic = sum(own) if own else None
-            return replace(rank, adapters=adapters, traffic=traffic, gpu=gpus.get(rank.pid))
+            rank = replace(rank, adapters=adapters, traffic=traffic, gpu=gpus.get(rank.pid))
+            return _with_mode(rank, self._modes.get(rank.pid), now)
 
-        return [replace(job, ranks=tuple(map(told, job.ranks))) for job in jobs]
+        jobs = [replace(job, ranks=tuple(map(told, job.ranks))) for job in jobs]
+        self._modes = {rank.pid: rank for job in jobs for rank in job.ranks}
+        return jobs
+
+
+def _with_mode(rank: RankState, before: RankState | None, now: float) -> RankState:
+    mode = mode_of(rank.gpu)
+    if mode == "spins" and draws_much(rank.gpu) and not rank.frames:
+        mode = "works"  # without Python's frames, nothing else would show that it moves
+    since = before.gpu_mode_since if before and before.gpu_mode == mode else now
+    worked = now if mode == "works" else before.gpu_worked_at if before else None
+    return replace(rank, gpu_mode=mode, gpu_mode_since=since, gpu_worked_at=worked)
 
 
 def _without_neighbours_load(gpu: Gpu) -> Gpu:

@@ -19,4 +19,5 @@ class Diagnosed(NamedTuple):
     trial: bool = False
     straggler: Finding | None = None
     ending: Ending | None = None
+    unhurried: bool = False  # it need only be read now and then
     ruled_out: Collection[Kind] = ()  # of what an earlier watch may have found in this job

@@ -11,13 +11,13 @@ from gpuwatch.capture.gpu_waits import GpuWaits
 from gpuwatch.capture.supervision import Supervision
 from gpuwatch.config import WatchConfig
 from gpuwatch.diagnosis.deaths.observed import ending_of, unsettled
-from gpuwatch.diagnosis.hangs.activity import needs_a_look
-from gpuwatch.diagnosis.hangs.obstacles import may_wake
+from gpuwatch.diagnosis.hangs.chains import may_wake
 from gpuwatch.diagnosis.jobs import JobDiagnosis
 from gpuwatch.diagnosis.overview import overview
 from gpuwatch.engine.devices import RankDevices
 from gpuwatch.engine.diagnosed import REPORT_IT, Diagnosed
 from gpuwatch.engine.pace import PaceWatch
+from gpuwatch.engine.patience import needs_a_look, undecided_waits
 from gpuwatch.model.incidents import Finding
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
@@ -62,31 +62,34 @@ class Examiner:
         """A sample that `began` then, with what holds its quiet ranks, and when it was complete."""
         jobs = self._gpu_waits.annotate(jobs, began)
         self._inspector.keep(jobs)
-        self._jobs = [self._inspector.annotate(job, self._quiet_ranks(job)) for job in jobs]
+        self._jobs = [self._inspected(job, self._quiet_ranks(job)) for job in jobs]
         self._sampled_at = time.monotonic()
         if thawed:
             self._diagnosis.thaw(self._sampled_at)
         return self._jobs, self._sampled_at
 
+    def _inspected(self, job: JobState, pids: set[int]) -> JobState:
+        return self._inspector.annotate(job, pids, lambda: self._tracker.output_of(job.id))
+
     def _quiet_ranks(self, job: JobState) -> set[int]:
         if job.solo and any(not j.solo and j.root == job.root for j in self._jobs):
             return set()
         now, stall_after = time.monotonic(), self._config.stall_after
-        return {rank.pid for rank in job.live if needs_a_look(rank, now, stall_after)}
+        return {rank.pid for rank in job.processes if needs_a_look(rank, now, stall_after)}
 
     def _findings(self, job: JobState) -> tuple[JobState, list[Finding]]:
         """A job that turns out to be stuck is looked into at once, and then judged again."""
         findings = self._diagnosis.diagnose(job, self._sampled_at)
         if not findings or any(f.event or f.severity == "info" for f in findings):
             return job, findings
-        job = self._inspector.annotate(job, {rank.pid for rank in job.live})
+        job = self._inspected(job, {each.pid for each in job.processes})
         if findings[0].kind is Kind.COLLECTIVE_MISMATCH:
             job = self._tracker.with_output(job)
         return job, self._diagnosis.diagnose(job, self._sampled_at)
 
     def diagnose(self, jobs: Sequence[JobState], machine: MachineState) -> list[Diagnosed]:
         """Of the last sample. A job that can't be diagnosed costs the others nothing."""
-        self._jobs = self._devices.annotate(jobs, machine)
+        self._jobs = self._devices.annotate(jobs, machine, self._sampled_at)
         found, known, self.undiagnosed = {}, self.undiagnosed, {}
         for job in self._diagnosis.begin(self._jobs):
             try:
@@ -122,10 +125,18 @@ class Examiner:
                 settled &= taken is not None
             findings.append(finding)
         findings = [_of_job(finding, job) for finding in findings]
-        listed = overview(job, next(reversed(findings), None), now, self._diagnosis.settings)
+        listed = overview(
+            job,
+            next(reversed(findings), None),
+            now,
+            self._diagnosis.settings,
+            self._diagnosis.waits(job),
+        )
         ruled_out = _WAITS if self._diagnosis.is_seen_to_run(job, now) else set()
         if job.solo or job.bare or self._is_trial(job):
-            return self._placed(job, findings, settled, listed)._replace(ruled_out=ruled_out)
+            calm = job.bare and all(r.activity for r in job.live) and not undecided_waits(job)
+            placed = self._placed(job, findings, settled, listed)
+            return placed._replace(ruled_out=ruled_out, unhurried=calm)
         pace, straggler = self._paces.follow(job, now, self._config)
         listed = replace(listed, step_seconds=pace.step_seconds, pace=pace)
         worse = any(finding.severity != "info" for finding in findings)
@@ -134,7 +145,7 @@ class Examiner:
         if pace.step_seconds is not None and not pace.pending:
             ruled_out = ruled_out | {Kind.STRAGGLER}
         return placed._replace(
-            straggler=None if worse or job.serves or listed.state == "idle" else straggler,
+            straggler=None if worse or job.was_idle or listed.state == "idle" else straggler,
             ruled_out=ruled_out,
         )
 

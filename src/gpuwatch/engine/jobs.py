@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from gpuwatch.engine.examiner import Examiner
 
 
+_UNHURRIED = 5.0  # seconds between looks at a job that is idle, or whose GPU is at work
+
+
 class _Root(NamedTuple):
     supervision: Supervision | None
     trial: bool
@@ -98,7 +101,7 @@ class JobWatch:
     def diagnose(self, machine: MachineState) -> list[Diagnosed]:
         """Of the last sample."""
         found = self._examiner.diagnose(self._jobs, machine) if self._examiner else []
-        self._follow_gpus(machine, [each.job for each in found if not each.findings])
+        self._follow_gpus(machine, [each for each in found if not each.findings])
         return found
 
     def _examining(self) -> "Examiner":
@@ -116,7 +119,7 @@ class JobWatch:
             )
         return self._examiner
 
-    def _follow_gpus(self, machine: MachineState, healthy: Sequence[JobState]) -> None:
+    def _follow_gpus(self, machine: MachineState, healthy: Sequence[Diagnosed]) -> None:
         """A process that is new on a GPU is looked at on the next tick, which comes at once."""
         visible = {use.pid for use in machine.processes}
         on_gpus = {p.pid for gpu in machine.gpus for p in gpu.computing} & visible
@@ -124,10 +127,8 @@ class JobWatch:
         self._tracker.on_gpus = on_gpus
         if self.expects_jobs:
             self._wake()
-        bare = (job for job in healthy if job.bare)
-        self._tracker.unhurried = {
-            job.id for job in bare if all(r.gpu_mode != "spins" and r.activity for r in job.live)
-        }
+        self._tracker.unhurried = {each.job.id for each in healthy if each.unhurried}
+        self._tracker.unhurried_pause = min(_UNHURRIED, self._config.stall_after / 2)
 
     def _is_trial(self, job: JobState) -> bool:
         return job.root is not None and self._roots[job.root].trial

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from gpuwatch.config import WatchConfig
-from gpuwatch.diagnosis.hangs.pace import PATIENCE
+from gpuwatch.diagnosis.hangs.policy import PATIENCE
 from gpuwatch.diagnosis.pace.history import PaceHistory
 from gpuwatch.diagnosis.wording.stragglers import straggler_finding
 from gpuwatch.model.incidents import Finding

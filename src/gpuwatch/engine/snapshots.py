@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from gpuwatch.diagnosis.hangs.pace import longest_watch
+from gpuwatch.diagnosis.hangs.policy import longest_watch
 from gpuwatch.formats.snapshots.packing import Packer
 from gpuwatch.formats.snapshots.schema import Rank, Snapshot
 from gpuwatch.model.jobs import JobState

@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from msgspec import Struct
 
-from gpuwatch.diagnosis.hangs.sampled import is_undersampled, undecided_waits
+from gpuwatch.engine.patience import is_undersampled, undecided_waits
 from gpuwatch.engine.progress import job_progress
 from gpuwatch.engine.snapshots import take
 from gpuwatch.formats.snapshots.schema import Snapshot

@@ -1,9 +1,11 @@
 """One Flight Recorder entry."""
 
 import functools
+import heapq
 import math
 import re
 from collections.abc import Sequence, Set
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -156,3 +158,10 @@ def parse_name(name: str) -> tuple[str, str, int | None] | None:
         return None
     backend, op, peer = match.groups()
     return backend, _ALIASES.get(op, op), None if peer is None else int(peer)
+
+
+def usual_pause(entries: Sequence[Collective]) -> float:
+    """The longest pause between a rank's collectives that it has made at least twice."""
+    gaps = (b.at - a.at for a, b in pairwise(entries) if b.id == a.id + 1)
+    longest = heapq.nlargest(2, gaps)
+    return longest[1] if len(longest) == 2 else 0.0

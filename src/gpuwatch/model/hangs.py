@@ -21,9 +21,34 @@ class HangSettings(NamedTuple):
     mute_sites: tuple[str, ...] = ()
 
 
+class Certainty(IntEnum):
+    """What a chain of waits ends in, the surest sign of a hang first. It sets the pace."""
+
+    PROVED = auto()
+    SUSPECTED = auto()
+    COULD_BE_WORK = auto()
+    UNSEEN = auto()  # a rank on another host, which may be at work
+    IS_WORK = auto()
+
+
+class Via(Enum):
+    """How one process waits for another."""
+
+    CALL = auto()  # a collective, a transfer or a rendezvous
+    HOLDER = auto()  # of a lock or a pipe
+    STORE = auto()
+    REPLY = auto()
+    CHILD = auto()
+    TEARDOWN = auto()
+    GPU = auto()  # whose kernel may be a collective that left no entry
+    SAME_PLACE = auto()  # most ranks stand at one place, and the others do not
+
+
 class Wait(NamedTuple):
+    """An edge of the wait-for graph."""
+
     since: float
-    on: frozenset[int] = frozenset()  # indexes in job.ranks
+    on: frozenset[int] = frozenset()  # indexes in job.processes
     remote: tuple[int, ...] = ()  # ranks on other hosts that it may be waiting for
     entry: Collective | None = None
     call: Call | None = None
@@ -33,6 +58,8 @@ class Wait(NamedTuple):
     launch: Launch | None = None  # for a wait on the GPU
     unstarted: frozenset[int] = frozenset()  # their GPUs have not reached it, and others' have
     obstacle: Obstacle | None = None  # for a wait on a lock or a pipe that another rank holds
+    via: Via = Via.CALL
+    certainty: Certainty = Certainty.PROVED  # no verdict that rests on this edge is surer
 
     @property
     def is_transfer(self) -> bool:
@@ -43,15 +70,6 @@ class Wait(NamedTuple):
         return self.call is not None and self.call.kind == "rendezvous"
 
 
-class Certainty(IntEnum):
-    """How strongly the evidence says that it is a hang, the surest first. It sets the pace."""
-
-    PROVED = auto()
-    SUSPECTED = auto()
-    COULD_BE_WORK = auto()
-    IS_WORK = auto()
-
-
 class Cause(Enum):
     # The ranks disagree.
     DIFFERENT_CALLS = auto()
@@ -59,25 +77,23 @@ class Cause(Enum):
     DIFFERENT_DTYPES = auto()
     PASSED_TOO_LITTLE = auto()  # gloo aborted it for that, before its call was read
     DIFFERENT_CALL_ON_STACK = auto()
+    DIFFERENT_GROUPS = auto()
     CYCLE = auto()
     CROSSED_CALLS = auto()  # some are in a collective, and the rest in transfers
     CALL_AFTER_THE_END = auto()
-    # A rank that the others wait for has not made the call.
+    # The chain ends at a process that waits for no other.
     EXITED = auto()
     STOPPED = auto()
-    BLOCKED_IN_KERNEL = auto()
-    IN_TEARDOWN = auto()
-    HOLDS_GIL = auto()
-    AWAITS_LOADER = auto()
-    IDLE = auto()
+    BLOCKED = auto()  # its obstacles say on what
     LOOPS_WITHOUT_WORK = auto()
     WORKING = auto()
     AWAITS_OWN_GPU = auto()
+    BEHIND_IN_NCCL = auto()
     NEVER_CALLED = auto()  # the evidence can't show what it did instead
     NO_DUMP = auto()
     NEVER_CAME = auto()  # by a log: it alone is silent, or the barrier names it
     HUNG_IN_CUDA = auto()
-    # Every rank in view has made it.
+    # It ends in a call that every rank in view has made.
     GPU_NOT_THERE_YET = auto()
     LAGGING = auto()
     MISSING_ELSEWHERE = auto()
@@ -87,20 +103,10 @@ class Cause(Enum):
     ALL_ENQUEUED = auto()
     ALL_PRESENT = auto()
     TRANSFERRING = auto()
-    # A log has a timeout, and does not show whose fault it was.
+    # A time limit ran out, and nothing shows whose fault it was.
     CALL_TOO_MANY = auto()
     ALL_TIMED_OUT = auto()
     LATE_RANK_UNKNOWN = auto()
-    # No rank is seen to wait for another.
-    CANNOT_EXIT = auto()
-    ODD_STACK = auto()
-    IDLE_BESIDE_GPU_WAITS = auto()
-    UNRECORDED_GPU_WAIT = auto()
-    GPU_SPINS = auto()
-    BEHIND_IN_NCCL = auto()
-    LEFT_ITS_REST = auto()
-    ALL_STILL = auto()
-    ALONE = auto()
     OUT_OF_TIME = auto()
 
 
@@ -139,7 +145,10 @@ class Reason(NamedTuple):
     basis: Basis = Basis.MAJORITY
 
     def unless_work(self, could_be_work: bool = True) -> "Reason":
-        return self._replace(certainty=Certainty.COULD_BE_WORK) if could_be_work else self
+        return self.at_most(Certainty.COULD_BE_WORK) if could_be_work else self
+
+    def at_most(self, certainty: Certainty) -> "Reason":
+        return self._replace(certainty=max(self.certainty, certainty))
 
 
 class Stall(NamedTuple):
@@ -153,9 +162,10 @@ class HangVerdict(Struct, frozen=True):
     kind: Kind
     reasons: Sequence[Reason]
     severity: Severity = "critical"
-    waits: Mapping[int, Wait] = {}  # by index in job.ranks
+    waits: Mapping[int, Wait] = {}  # by index in job.processes
     calls: Mapping[int, Collective] = {}  # the same, for the calls that disagree
     branches: Sequence[Branch] = ()  # of a culprit, then of a rank that it disagrees with
+    thread: Frame | None = None  # the function of a thread that shares the group with the main one
     waited: float | None = None
     warning_in: float | None = None  # of a wait that could be work, if it goes on
     timeout_in: float | None = None

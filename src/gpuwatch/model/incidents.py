@@ -52,6 +52,14 @@ class RankRow(Masked, frozen=True):
     note: str | None = None
 
 
+class ChainRow(Masked, frozen=True):
+    """A thread, task or process that a culprit's wait leads on to."""
+
+    who: str
+    does: str
+    frame: Frame | None = None
+
+
 class Finding(Masked, frozen=True, kw_only=True):
     key: str  # findings with one key are one incident
     kind: Kind
@@ -72,6 +80,7 @@ class Finding(Masked, frozen=True, kw_only=True):
     evidence: str | None = None  # what the verdict rests on
     culprits: tuple[Culprit, ...] = ()
     ranks: tuple[RankRow, ...] = ()
+    chain: tuple[ChainRow, ...] = ()
     waited_seconds: float | None = None
     timeout_in_seconds: float | None = None
     proved: bool = False  # a hang that can't be work in progress

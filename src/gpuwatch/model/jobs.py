@@ -5,6 +5,7 @@ Times are seconds on a monotonic clock, so a clock change or a suspend ages noth
 
 import re
 import signal
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Literal
 
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 from gpuwatch.model.collectives import Collective
 from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.logs import Log
-from gpuwatch.model.obstacles import Obstacle, Thrown
+from gpuwatch.model.obstacles import Blocker, Obstacle, Thrown
 from gpuwatch.model.pace import Arrivals
 from gpuwatch.model.stacks import Frame, ProcessStack, ThreadStack, user_frame
 from gpuwatch.model.text import digest
@@ -38,6 +39,7 @@ class Call(Struct, frozen=True):
     group: str | None = None
     connecting: bool = False  # the ranks have met, and it is setting up a backend
     may_compute: bool = False  # it runs a whole program, as JAX's calls do, and need not be waiting
+    makes: tuple[str, tuple[int, ...]] | None = None  # the name and ranks of a new group
 
     @property
     def is_exit(self) -> bool:
@@ -144,7 +146,10 @@ class RankState(Struct, frozen=True):
     gpu_mode: GpuMode | None = None  # None where its GPU is shared or unread, or in between
     gpu_mode_since: float | None = None
     gpu_worked_at: float | None = None
-    rests: bool = False  # it is at a place where it has been seen to wait for requests
+    role: str | None = None  # of a server's process that is no rank, such as "engine"
+    executable: str = ""  # the kernel's name for it
+    has_optimizer: bool = False  # among its variables; looked for only once it is quiet
+    stopped_alone: bool = False  # its parent runs on, so it is not part of a suspended session
     communicators: tuple[Communicator, ...] = ()
 
     @property
@@ -174,6 +179,8 @@ class RankState(Struct, frozen=True):
         """Where a collective was called, or else where the rank is now."""
         if entry is not None and (site := user_frame(entry.frames)):
             return site
+        if (first := self.obstacle) and first.kind is Blocker.TASK and first.holder:
+            return first.holder.frame
         # A thread that sleeps with the GIL stops all the others, wherever they are.
         holder = self.gil_holder if self.state != "running" else None
         return (user_frame(holder.frames) if holder else None) or user_frame(self.frames)
@@ -233,13 +240,23 @@ class JobState(Struct, frozen=True):
     evidence: Evidence = Evidence()
     directory: str | None = None
     bare: bool = False  # it was found on a GPU, and has no process group
-    serves: bool = False  # it has been seen to wait for requests
+    parents: tuple[RankState, ...] = ()  # a server's engine and front end, which feed its ranks
+    was_idle: bool = False  # it has waited for requests of late
     under_run: bool = False  # a `gpuwatch run` in another process started it
     shares_store: bool = False  # and that one writes to our store
 
     @property
     def pids(self) -> set[int]:
-        return {pid for rank in self.ranks for pid in (rank.pid, *rank.children)}
+        return {pid for each in self.processes for pid in (each.pid, *each.children)}
+
+    @property
+    def processes(self) -> tuple[RankState, ...]:
+        """The nodes of the wait-for graph. A rank has the same index here as in `ranks`."""
+        return self.ranks + self.parents
+
+    def changed(self, change: Callable[[RankState], RankState]) -> "JobState":
+        ranks, parents = tuple(map(change, self.ranks)), tuple(map(change, self.parents))
+        return replace(self, ranks=ranks, parents=parents)
 
     @property
     def spans_hosts(self) -> bool:

@@ -21,11 +21,14 @@ class Blocker(StrEnum):
     TERMINAL = auto()
     DEBUGGER = auto()
     CHILD = auto()
-    WORKER = auto()  # of a DataLoader
+    WORKER = auto()  # of a DataLoader or a pool
+    TASK = auto()  # of asyncio
+    STORE_KEY = auto()
+    DATABASE = auto()  # an SQLite file that another process has locked
     THREAD = auto()
     MUTEX = auto()
     GIL = auto()
-    LOCK = auto()  # one that records no owner, such as Python's own
+    LOCK = auto()  # Python's own, or another that is no glibc mutex
     SIGNAL = auto()  # an event, a condition, a queue or a future
     SPIN = auto()
     SLEEP = auto()
@@ -33,7 +36,7 @@ class Blocker(StrEnum):
 
 
 class Party(Masked, frozen=True, omit_defaults=True):
-    """A process, or one of its threads. Of another user's, only the pid and program are read."""
+    """A process, a thread or a task. Of another user's, only the pid and program are read."""
 
     pid: int
     program: str
@@ -43,6 +46,16 @@ class Party(Masked, frozen=True, omit_defaults=True):
     working: bool = False  # it, or a process below it, uses the CPU
     stopped: bool = False
     executable: str = ""  # the kernel's name for it: "srun", where `program` is the script it runs
+    worked_ago: float | None = None  # seconds, if it was seen to work earlier in this wait
+    task: str | None = None  # its function, when an asyncio task is meant
+
+
+class Ended(Masked, frozen=True, omit_defaults=True):
+    """A thread, a task or a worker that should have ended a wait, and has died."""
+
+    name: str  # such as "thread prefetch"
+    cause: str  # its exception, its signal or its exit status
+    frame: Frame | None = None
 
 
 class Obstacle(Masked, frozen=True, omit_defaults=True):
@@ -63,8 +76,10 @@ class Obstacle(Masked, frozen=True, omit_defaults=True):
     stirs: bool = False  # a spin's native stack changes, as it would at work
     predates: bool = False  # the lock file is older than the process that waits for it
     own_alarm: bool = False  # the socket is the one through which an event loop wakes itself
-    nobody_left: bool = False  # only a Python thread could end the wait, and there is no other
+    nobody_left: bool = False  # no thread, task or process remains that could end the wait
     ends_in: float | None = None  # of a sleep: the most seconds that were left of it
+    ended: Ended | None = None
+    for_requests: bool = False  # only a client can end the wait, as on a listening socket
 
 
 class Thrown(Masked, frozen=True, omit_defaults=True):
@@ -76,3 +91,10 @@ class Thrown(Masked, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         return (f"{self.error}: {self.message}" if self.message else self.error)[:200]
+
+
+# The holders of these belong to the waiter's own program: its threads, tasks and children.
+WITHIN_PROGRAM = frozenset(
+    {Blocker.WORKER, Blocker.CHILD, Blocker.THREAD, Blocker.TASK}
+    | {Blocker.MUTEX, Blocker.GIL, Blocker.LOCK}
+)

@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
+from msgspec import UNSET, UnsetType
+
 from gpuwatch.model.secrets import Masked
 
 _STDLIB = re.compile(r"^<(frozen|shim)|/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
@@ -37,12 +39,15 @@ class Frame(Masked, frozen=True):
     line: int | None = None
     library: str | None = None
     offset: int | None = None
+    source: str | UnsetType = UNSET  # the line's text, in a notebook's cell, which has no file
 
     @property
     def is_python(self) -> bool:
         return self.file is not None and self.library is None
 
     def __str__(self) -> str:
+        if self.source:
+            return f"{self.file}:{self.line} `{self.source}`"
         if self.file is not None:
             return f"{os.path.basename(self.file)}:{self.line or '?'} in {self.function}"
         if self.function and self.library == "":
@@ -93,7 +98,10 @@ def is_user_file(file: str) -> bool:
 
 
 def is_user_frame(frame: Frame) -> bool:
-    return frame.library is None and frame.file is not None and is_user_file(frame.file)
+    # multiprocessing starts each worker that it spawns with a one-line script of its own.
+    launches = frame.file == "<string>" and frame.line == 1 and frame.function == "<module>"
+    own = frame.library is None and frame.file is not None and is_user_file(frame.file)
+    return own and not launches
 
 
 def is_plumbing(frame: Frame) -> bool:
@@ -107,7 +115,7 @@ def user_frame(frames: Iterable[Frame]) -> Frame | None:
     """The line to look at in a hang: the innermost frame of the user's own code."""
     python = [(f, f.file) for f in frames if f.file is not None and f.library is None]
     # An installed application's only "own" frame is its console script, which says nothing.
-    own = (f for f, file in python if is_user_file(file) and "/bin/" not in file[-40:])
+    own = (f for f, file in python if is_user_frame(f) and "/bin/" not in file[-40:])
     installed = (f for f, file in python if not is_stdlib(file) and "/torch/" not in file)
     return next(own, None) or next(installed, None) or next((f for f, _ in python), None)
 

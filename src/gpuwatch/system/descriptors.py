@@ -46,10 +46,18 @@ def openers(link: str, pids: Iterable[int]) -> Iterator[Descriptor]:
     return (each for pid in pids for each in descriptors(pid) if each.link == link)
 
 
-def lock_holders(inode: int) -> list[int]:
-    """The pids that took locks on it. One may have ended, and -1 stands for an open file."""
-    held = rf"^\d+: (?:FLOCK|POSIX|OFDLCK) +\S+ +\S+ +(-?\d+) [0-9a-f]+:[0-9a-f]+:{inode} "
-    return [int(pid) for pid in re.findall(held, Path("/proc/locks").read_text(), re.M)]
+class Lock(NamedTuple):
+    pid: int  # that took it. It may have ended, and -1 stands for an open file.
+    inode: int
+    start: int
+    exclusive: bool
+
+
+def locks() -> list[Lock]:
+    """Those that are held, on any file."""
+    held = r"^\d+: (?:FLOCK|POSIX|OFDLCK) +\S+ +(\S+) +(-?\d+) [0-9a-f]+:[0-9a-f]+:(\d+) (\d+)"
+    found = re.findall(held, Path("/proc/locks").read_text(), re.M)
+    return [Lock(int(pid), int(inode), int(at), mode == "WRITE") for mode, pid, inode, at in found]
 
 
 class Mount(NamedTuple):

@@ -63,9 +63,13 @@ def test_a_rank_at_work_is_never_proved_stuck():
     assert severity(GONE, seconds=15, activity=samples(15, cpu=1.0)) == "info"
 
 
-def test_a_holder_at_work_is_given_time():
-    link = Obstacle(Blocker.FILE_LOCK, "/c/lock", replace(OTHER, working=True))
-    assert [severity(link, seconds=seconds) for seconds in (15, 70)] == ["info", "warning"]
+@pytest.mark.parametrize(
+    ("holder", "expected"),
+    [({"working": True}, "info"), ({"worked_ago": 5.0}, "info"), ({"worked_ago": 15.0}, "warning")],
+)
+def test_a_wait_for_another_program_counts_from_when_that_last_worked(holder, expected):
+    link = Obstacle(Blocker.FILE_LOCK, "/c/lock", replace(OTHER, **holder))
+    assert severity(link, seconds=500) == expected
 
 
 @pytest.mark.parametrize(
@@ -82,7 +86,7 @@ def test_traffic_on_a_socket_is_work(timed, wakes, expected):
     ("socket", "advice"),
     [
         ({"own_alarm": True}, "Its tasks await"),
-        ({"target": "10.0.0.1:29500"}, "the job's store"),
+        ({"target": "10.0.0.1:29500"}, "job's store"),
         ({"target": "10.0.0.1:29500", "stage": "connecting"}, "Check that server"),
         ({"target": "10.0.0.1:443"}, "Check that server"),
         ({}, "Check that server"),
@@ -179,7 +183,11 @@ def test_all_ranks_still():
         {"activity": samples(70, io=10**6)},
         {"awaits_input": True},
         {"obstacles": ()},  # they could not be read
-        {"obstacles": (Obstacle(Blocker.SOCKET, "0.0.0.0:80", stage="listening"),)},
+        {
+            "obstacles": (
+                Obstacle(Blocker.SOCKET, "0.0.0.0:80", stage="listening", for_requests=True),
+            )
+        },
         {"threads": (ThreadStack(1, frames=(Frame("get", "/usr/lib/python3.12/queue.py", 1),)),)},
     ],
 )

@@ -4,13 +4,14 @@ import pytest
 from msgspec.structs import replace
 from support.states import START, diagnose, entry, job, rank, samples, verdict
 
-from gpuwatch.diagnosis.hangs import rest
-from gpuwatch.diagnosis.hangs.habits import Habits, mode_of
+from gpuwatch.diagnosis.hangs import requests
+from gpuwatch.diagnosis.hangs.sampled import HangHistory
 from gpuwatch.engine.devices import RankDevices
+from gpuwatch.model.gpu_modes import mode_of
 from gpuwatch.model.gpus import Gpu, GpuProcess
-from gpuwatch.model.jobs import Call, Communicator
+from gpuwatch.model.jobs import Call, Communicator, RankState
 from gpuwatch.model.machine import MachineState, ProcessUse
-from gpuwatch.model.obstacles import Blocker, Obstacle
+from gpuwatch.model.obstacles import Blocker, Ended, Obstacle, Party
 from gpuwatch.model.report import Source
 from gpuwatch.model.stacks import Frame, ThreadStack
 
@@ -42,7 +43,7 @@ FORWARD = "vllm/v1/worker/gpu_model_runner.py execute_model"
     ],
 )
 def test_where_known_servers_rest(places, idle):
-    assert rest.is_idle(job([rank(0, threads=at(*places))])) == idle
+    assert requests.is_idle(job([rank(0, threads=at(*places))])) == idle
 
 
 @pytest.mark.parametrize(
@@ -61,22 +62,107 @@ def test_a_leader_at_its_queue(op, frames, expected):
     assert verdict(diagnose(job([leader, follower]))) == expected
 
 
-@pytest.mark.parametrize(("waited", "learnt"), [(12, True), (3, False)])
-def test_a_place_that_it_has_come_back_from(waited, learnt):
-    habits, reading = Habits(), (Obstacle(Blocker.PIPE),)
-    there = job([rank(0, [entry(0, 1)], waited, obstacles=reading)])
-    assert not habits.add_to(there, START + waited, 10).ranks[0].rests
-    habits.add_to(
-        job([rank(0, [entry(1, 2, at=START + waited)], 0, threads=())]), START + waited + 1, 10
+def led_by(seconds=15, **leader):
+    """Rank 1 waits in a broadcast for rank 0."""
+    first = entry(0, 1)
+    follower = rank(1, [first, entry(1, 2, "broadcast", done=False)], seconds)
+    return job([rank(0, [first], seconds, **leader), follower])
+
+
+TASK = Party(100, "train.py", frame=Frame("download", "/job/train.py", 7), task="download")
+LISTENS = Obstacle(Blocker.SOCKET, "0.0.0.0:80", stage="listening", for_requests=True)
+
+
+@pytest.mark.parametrize(
+    ("beyond", "expected"),
+    [(Obstacle(Blocker.SOCKET, "10.0.0.1:443"), ("stalled_rank", [0])), (LISTENS, None)],
+)
+def test_an_event_loop_waits_for_requests_only_if_it_listens(beyond, expected):
+    found = diagnose(led_by(obstacles=(Obstacle(Blocker.TASK, None, TASK), beyond)))
+    assert verdict(found) == expected
+    assert found is None or found.culprits[0].frame == TASK.frame
+
+
+@pytest.mark.parametrize("died", [False, True])
+def test_a_leaders_queue_is_no_rest_once_its_feeder_has_died(died):
+    ended = Ended("thread read", "OSError: gone") if died else None
+    link = Obstacle(Blocker.SIGNAL, "Queue.get", nobody_left=True, ended=ended)
+    found = diagnose(led_by(threads=at("queue.py get"), obstacles=(link,)))
+    assert (found and found.severity) == ("critical" if died else None)
+
+
+def test_a_place_that_it_has_come_back_from_delays_and_lowers_a_hang_but_never_hides_it():
+    history, reading = HangHistory(), {"obstacles": (Obstacle(Blocker.PIPE),)}
+    assert diagnose(led_by(20, **reading), 20, history=history).severity == "warning"
+    diagnose(job([rank(n, [entry(1, 2)], 1) for n in range(2)]), 21, history=history)
+    found = [diagnose(led_by(t, **reading), t, history=history) for t in (20, 40, 70)]
+    assert [each and each.severity for each in found] == [None, "info", "warning"]
+
+
+FRONT_END = "asyncio/runners.py run", "vllm/entrypoints/cli/serve.py cmd"
+RESTING = {
+    "worker": (*READING, WORKER),
+    "engine": ("queue.py get", "vllm/v1/engine/core.py _process_input_queue", ENGINE),
+    "front end": FRONT_END,
+}
+AWAITS_REPLY = *READING, "vllm/v1/executor/multiproc_executor.py get_response", ENGINE
+HANDLER = Frame("handle", "/job/plugin.py", 3)
+
+
+def vllm(victim=None, *, engine=RESTING["engine"], **fault):
+    parts = {}
+    for pid, (role, places) in enumerate((RESTING | {"engine": engine}).items(), 100):
+        part = RankState(None, pid, "host", "sleeping", threads=at(*places), activity=samples(15))
+        if role == victim and not fault:
+            on_top = (ThreadStack(1, frames=(HANDLER, *part.frames)),)
+            part = replace(part, threads=on_top, obstacles=(Obstacle(Blocker.SLEEP, timed=True),))
+        parts[role] = replace(part, role=role, **fault if role == victim else {})
+    worker = replace(parts.pop("worker"), rank=0, role=None, groups={"0": (0,)})
+    return job([worker], parents=tuple(parts.values()))
+
+
+@pytest.mark.parametrize("fault", [{}, {"state": "stopped"}], ids=["blocked", "stopped"])
+@pytest.mark.parametrize(("victim", "pid"), [("worker", 100), ("engine", 101), ("front end", 102)])
+def test_any_part_of_a_server_is_named(victim, pid, fault):
+    engine = AWAITS_REPLY if victim == "worker" else RESTING["engine"]
+    found = diagnose(vllm(victim, engine=engine, **fault))
+    assert (found.severity, [culprit.pid for culprit in found.culprits]) == ("warning", [pid])
+    assert [row.note for row in found.ranks] == [None, "engine", "front end"]
+
+
+def test_a_server_is_idle_only_if_no_part_has_a_request():
+    assert requests.is_idle(vllm()) and diagnose(vllm()) is None
+    at_work = vllm(
+        "worker", engine=AWAITS_REPLY, threads=at(FORWARD, WORKER), activity=samples(15, cpu=1)
     )
-    assert habits.add_to(there, START + waited + 2, 10).ranks[0].rests == learnt
+    assert not requests.is_idle(at_work) and diagnose(at_work) is None
 
 
-def test_a_rank_that_does_not_come_back_to_its_rest():
-    blocked = rank(1, [entry(0, 1)], obstacles=(Obstacle(Blocker.SIGNAL),))
-    ranks = [rank(0, [entry(0, 1)], threads=at(*READING, WORKER)), blocked]
-    assert verdict(diagnose(job(ranks, serves=True))) == ("stalled_rank", [1])
-    assert diagnose(job(ranks)) is None
+KERNEL = "selectors.py select", "base_events.py _run_once", "ipykernel/kernelapp.py start"
+QUEUE = Obstacle(Blocker.SIGNAL, "Queue.get")
+PARKED = Obstacle(Blocker.SIGNAL, "Event.wait", nobody_left=True)
+SOCKET = Obstacle(Blocker.SOCKET, "10.0.0.1:6379")
+
+
+@pytest.mark.parametrize(
+    ("process", "severities"),
+    [
+        ({"threads": at(*KERNEL)}, [None, None]),
+        (
+            {"threads": at("queue.py get", KERNEL[-1]), "obstacles": (QUEUE,)},
+            ["warning", "critical"],
+        ),
+        ({"obstacles": (PARKED,)}, [None, None]),
+        ({"obstacles": (PARKED,), "has_optimizer": True}, ["warning", "critical"]),
+        ({"obstacles": (SOCKET,)}, [None, None]),
+        ({"obstacles": (SOCKET,), "has_optimizer": True}, ["info", "warning"]),
+        ({"obstacles": (Obstacle(Blocker.FILE_LOCK, "/c/lock"),)}, ["info", "warning"]),
+    ],
+    ids=["idle kernel", "cell", "parked", "parked trainer", "consumer", "trainer", "file lock"],
+)
+def test_a_single_process_on_a_gpu(process, severities):
+    found = [diagnose(job([rank(0, (), t, **process)], bare=True), t) for t in (15, 70)]
+    assert [each and each.severity for each in found] == severities
 
 
 @pytest.mark.parametrize(
@@ -153,5 +239,5 @@ def test_in_a_container_only_memory_shows_that_another_pod_shares_the_gpu(unlist
         processes=(ProcessUse(100, 1, "server.py"),),
         sees_all_processes=False,
     )
-    (seen,) = RankDevices().annotate([job([rank(0)], bare=True)], machine)
+    (seen,) = RankDevices().annotate([job([rank(0)], bare=True)], machine, START)
     assert mode_of(seen.ranks[0].gpu) == mode

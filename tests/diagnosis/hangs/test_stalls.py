@@ -4,7 +4,8 @@ import pytest
 from msgspec.structs import replace
 from support.states import START, diagnose, entry, job, rank, samples, verdict
 
-from gpuwatch.diagnosis.hangs.sampled import HangHistory, is_undersampled
+from gpuwatch.diagnosis.hangs.sampled import HangHistory
+from gpuwatch.engine.patience import is_undersampled
 from gpuwatch.model.hangs import HangSettings
 from gpuwatch.model.jobs import KEPT_SAMPLES, Call, Origin
 
@@ -68,8 +69,23 @@ def test_a_place_that_resumed_stops_alerting_at_that_duration():
     assert diagnose(job([rank(n, [entry(1, 2)], 1) for n in range(3)]), 31, history=history) is None
     assert diagnose(stall(30), 30, history=history) is None
     assert diagnose(stall(50), 50, history=history)
-    elsewhere = HangHistory(resumed=dict(history.resumed))
-    assert diagnose(stall(15, line=99), 15, history=elsewhere)
+    assert diagnose(stall(15, line=99), 15, history=history)
+
+
+def test_what_it_has_learnt_of_a_place_expires():
+    history = HangHistory()
+    diagnose(stall(30), 30, history=history)
+    diagnose(job([rank(n, [entry(1, 2)], 1) for n in range(3)]), 31, history=history)
+    later = START + 2 * 86400
+    first, quiet = entry(0, 1, at=later), {"activity": samples(30, since=later)}
+    waiters = [rank(n, [first, entry(1, 2, done=False, at=later)], **quiet) for n in (0, 1)]
+    assert diagnose(job([*waiters, rank(2, [first], **quiet)]), later - START + 30, history=history)
+
+
+def test_a_pause_after_long_work_is_timed_from_the_end_of_that_work():
+    worked = tuple(replace(s, cpu=min(s.at - START, 300)) for s in samples(315))
+    finding = diagnose(stall(315, activity=worked), 315)
+    assert (finding.severity, round(finding.waited_seconds / 5)) == ("warning", 3)
 
 
 @pytest.mark.parametrize(("kept", "sparse"), [(KEPT_SAMPLES, False), (KEPT_SAMPLES // 2, True)])

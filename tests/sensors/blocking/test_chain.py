@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from support.processes import PROGRAMS, wait_for
@@ -23,19 +24,23 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 @pytest.fixture(params=PYTHONS)
 def start(request, box):
-    return lambda name: box.start([request.param, PROGRAM, name]).pid
+    with open(box.directory / "log", "w") as log:
+        yield lambda name: box.start([request.param, PROGRAM, name], stderr=log).pid
 
 
 def main_of(pid):
-    return Host(pid).process(pid).main
+    def output():
+        return Path(f"/proc/{pid}/cwd/log").read_text()
+
+    return Host(pid, output).process(pid).main
 
 
-def chain_of(pid, kinds, spin=None):
+def chain_of(pid, kinds, spin=None, ready=lambda links: True):
     seen = []
 
     def settled():
-        seen[:] = chain.follow(main_of(pid), (), spin)
-        return [link.kind for link in seen] == kinds.split()
+        seen[:] = chain.follow(main_of(pid), (), lambda each: spin if each.tid == pid else None)
+        return [link.kind for link in seen] == kinds.split() and ready(seen)
 
     try:
         wait_for(settled, timeout=30)
@@ -67,7 +72,15 @@ def chain_of(pid, kinds, spin=None):
         ("listening", "socket", "", None),
         ("terminal", "terminal", "", None),
         ("debugger", "debugger", None, None),
-        ("future", "signal pipe", "Future.result", "blocked.py"),
+        ("future", "worker pipe", "thread pool", "blocked.py"),
+        ("process_pool", "worker sleep", "process pool", "blocked.py"),
+        ("pool", "worker sleep", "Pool", "blocked.py"),
+        ("slow_producer", "signal sleep", "Queue.get", "blocked.py"),
+        ("database", "database pipe", "/trials.db", "python"),
+        ("database_with_a_log", "database pipe", "/trials.db", "python"),
+        ("shared_lock", "lock sleep", "between processes", "blocked.py"),
+        ("reentrant_lock", "lock sleep", None, "blocked.py"),
+        ("task_that_blocks", "socket", None, None),
     ],
 )
 def test_follows_the_wait_to_its_end(start, name, kinds, target, holder):
@@ -76,12 +89,65 @@ def test_follows_the_wait_to_its_end(start, name, kinds, target, holder):
     assert first.holder is None if holder is None else first.holder.program.startswith(holder)
 
 
-@pytest.mark.parametrize(("name", "own"), [("idle_loop", True), ("task_that_blocks", False)])
-def test_an_event_loops_own_socket_is_no_server(start, name, own):
-    pid = start(name)
-    wait_for(lambda: any(frame.function == name for frame in main_of(pid).frames))
-    (link,) = chain_of(pid, "socket")
-    assert link.own_alarm == own
+@pytest.mark.parametrize(
+    ("name", "kinds", "function", "awaited"),
+    [
+        ("idle_loop", "task", "task", "Event.wait"),
+        ("gathered", "task", "consume", "Queue.get"),
+        ("awaited_with_a_timeout", "task", "consume", "Queue.get"),
+        ("awaits_a_reply", "task socket", "fetch", "StreamReader.read"),
+        ("awaits_a_thread", "task worker pipe", "offload", "to_thread"),
+    ],
+)
+def test_an_event_loop_is_at_the_line_of_its_await(start, name, kinds, function, awaited):
+    task, *_ = chain_of(start(name), kinds, ready=lambda links: links[0].target == awaited)
+    line = PROGRAM.read_text().split("\n")[task.holder.frame.line - 1]
+    assert (task.holder.frame.function, "await " in line) == (function, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds", "ended", "cause"),
+    [
+        ("thread_died", "signal", "thread fill", "ValueError: label 1001 is out of range"),
+        ("future_failed", "signal", "thread fill", "ValueError: label 1001 is out of range"),
+        ("task_died", "task", "task produce", "ValueError: label 1001 is out of range"),
+        ("forgotten_task_died", "task", "task produce", "ValueError: label 1001 is out of range"),
+        ("pool_lost_a_worker", "worker", "worker", "no worker has the task any more"),
+        ("producer_died", "signal", "worker ", "SIGKILL"),
+        ("reaped_producer_died", "signal", "worker ", "SIGKILL"),
+        ("shared_lock_orphaned", "lock", "holder", "the process that took it has ended"),
+        ("reentrant_lock_orphaned", "lock", "holder", "the thread that took it has ended"),
+    ],
+)
+def test_what_should_have_ended_the_wait_has_died(start, name, kinds, ended, cause):
+    (link,) = chain_of(start(name), kinds, ready=lambda links: links[0].ended)
+    assert (link.ended.name.startswith(ended), link.ended.cause) == (True, cause)
+
+
+def test_a_thread_that_died_and_fed_nothing_is_not_blamed(box, start):
+    pid = start("bystander_died")
+    (link,) = chain_of(pid, "signal", ready=lambda links: links[0].target == "Queue.get")
+    assert "ValueError" in box.marked("log") and link.ended is None
+
+
+def test_a_handler_that_wants_the_lock_beneath_it(start):
+    (link,) = chain_of(start("interrupted_under_a_lock"), "lock")
+    assert (link.closes_cycle, link.holder.frame.function) == (True, "interrupted_under_a_lock")
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds", "serves"),
+    [
+        ("listening", "socket", True),
+        ("serves_in_a_loop", "task socket", True),
+        ("parked_beside_a_server", "sleep", True),
+        ("plain_loop", "sleep", False),
+        ("awaits_a_reply", "task socket", False),
+    ],
+)
+def test_only_a_wait_for_clients_is_for_requests(start, name, kinds, serves):
+    links = chain_of(start(name), kinds, ready=lambda links: links[-1].for_requests == serves)
+    assert not any(link.for_requests for link in links[:-1])
 
 
 def test_the_filelock_package(box):
@@ -107,7 +173,7 @@ def test_a_socket_is_still_known_after_stacks_were_taken(start):
     [
         ("mutex_and_gil", "mutex gil", "hold_then_need_gil", True),
         ("two_mutexes", "mutex mutex", "other_order", True),
-        ("python_locks", "lock lock", "other_python_order", False),
+        ("python_locks", "lock lock", "other_python_order", True),
     ],
 )
 def test_threads_that_wait_for_each_other(start, name, kinds, function, cycle):
@@ -149,7 +215,7 @@ def test_a_spin_leaves_no_trace_and_work_does(start, name):
 def test_the_exception_that_is_being_handled(start, name, cleanup):
     chain_of(pid := start(name), "signal")
     thread = main_of(pid)
-    thrown = exceptions.handled(thread.process.interpreter, pid, thread.python)
+    thrown = exceptions.handled(thread.process.interpreter, thread.python)
     assert (thrown and thrown.in_cleanup) == cleanup
     if thrown:
         assert str(thrown) == "ValueError: label 1001 is out of range"

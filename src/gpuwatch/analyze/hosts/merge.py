@@ -87,7 +87,7 @@ def _state(parts: Sequence[joining.Part], ranks: Iterable[RankState]) -> JobStat
         origin=Origin(first.address, first.run, first.slurm_job, first.slurm_nodes),
         evidence=Evidence("snapshots"),
         bare=first.bare,
-        serves=any(part.job.serves for part in parts),
+        was_idle=any(part.job.serves for part in parts),
     )
 
 
@@ -103,7 +103,8 @@ def _merge_job(
         (n, unpackers[n].rank(rank)) for n, part in enumerate(parts) for rank in part.job.ranks
     ]
     ranks.sort(key=lambda pair: (pair[1].rank is None, pair[1].rank or 0))
-    job = _state(parts, (rank for _, rank in ranks))
+    parents = (unpackers[n].rank(each) for n, part in enumerate(parts) for each in part.job.parents)
+    job = replace(_state(parts, (rank for _, rank in ranks)), parents=tuple(parents))
     verdict, early = diagnose_hosts(job, [number for number, _ in ranks], NOW, settings)
     gap = _missing(job, parts, snapshots)._replace(early_hosts=sorted(early))
     finding = hang_finding(verdict, gap=gap) if verdict else None
@@ -178,7 +179,7 @@ def _stacks(
     found: list[ProcessStack] = []
     kinds: set[object] = set()
     for (snapshot, job), unpacker in zip(parts, unpackers, strict=True):
-        for rank in job.ranks:
+        for rank in (*job.ranks, *job.parents):
             kind = tuple(snapshot.frames[p] for thread in rank.threads[:1] for p in thread.frames)
             culprit = (snapshot.host, rank.pid) in blamed and len(found) < 4 * _ALL_STACKS
             if small or culprit or (kind not in kinds and len(kinds) < _ALL_STACKS):

@@ -10,7 +10,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from gpuwatch.analyze.hosts import hostlist
-from gpuwatch.diagnosis.hangs.pace import longest_watch
+from gpuwatch.diagnosis.hangs.policy import longest_watch
 from gpuwatch.model.errors import UserError
 from gpuwatch.system.helpers import helper_command
 

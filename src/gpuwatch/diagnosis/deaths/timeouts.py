@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
-from gpuwatch.diagnosis.hangs import pace, unfinished
+from gpuwatch.diagnosis.hangs import policy, unfinished
 from gpuwatch.diagnosis.hangs.activity import Clock
+from gpuwatch.diagnosis.hangs.edges.calls import find_waits
 from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.diagnosis.hangs.mismatch import find_mismatch
 from gpuwatch.diagnosis.hangs.recorded import long_after
 from gpuwatch.diagnosis.hangs.stalls import find_stall
-from gpuwatch.diagnosis.hangs.waits import find_waits
 from gpuwatch.model.collectives import UNNAMED, Collective
 from gpuwatch.model.deaths import DeathCause, DeathVerdict, Failure
 from gpuwatch.model.hangs import Cause, HangVerdict, Reason, Wait
@@ -71,7 +71,7 @@ def _by_recorders(aftermath: Aftermath) -> HangVerdict | None:
     job = replace(aftermath.job, ranks=tuple(ranks), evidence=Evidence("last samples"))
     retired = sorted((call for call in calls if call.done and not call.p2p), key=lambda c: -c.seq)
     verdict = _judged(unfinished.reopened(job, {call.group_key: call.seq for call in retired}))
-    return verdict and pace.as_timeout(verdict, calls[0].timeout)
+    return verdict and policy.as_timeout(verdict, calls[0].timeout)
 
 
 def _by_log(
@@ -95,7 +95,7 @@ def _by_log(
     verdict = HangVerdict(
         job, 0.0, reason.kind, [reason._replace(wait=wait)], not_ruled_out=suspects
     )
-    return pace.as_timeout(verdict, timeout)
+    return policy.as_timeout(verdict, timeout)
 
 
 def _entry(sign: Watchdog) -> Collective:

@@ -1,6 +1,5 @@
 """Whether a rank is working or idle, and how long it has stood still."""
 
-import heapq
 import math
 from itertools import pairwise
 from operator import attrgetter
@@ -8,14 +7,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuwatch.diagnosis.hangs.obstacles import spin_of
+from gpuwatch.diagnosis.hangs.chains import spin_of
+from gpuwatch.model.gpu_modes import draws_much
+from gpuwatch.model.hangs import Certainty
 from gpuwatch.model.jobs import KEPT_SAMPLES, Activity, RankState
 from gpuwatch.model.obstacles import Blocker
 
 # An idle rank's timers and loggers stay below these.
 _BUSY_CPU = 0.03  # of one core
 _BUSY_IO = 4096  # bytes per second
-_TWO_SAMPLES, _QUIET = 0.4, 1.5  # seconds
+_TWO_SAMPLES = 0.4  # seconds
 _RECENT = 8  # samples
 OWN_WAKEUPS = 3  # taking native stacks wakes a blocked thread
 
@@ -117,7 +118,9 @@ def unworked_since(rank: RankState, stretch: float) -> float:
     for start in range(end - 1, -1, -1):
         if samples[end].at - samples[start].at >= stretch or not start:
             if busy(replace(rank, activity=samples[start : end + 1]), -math.inf):
-                return samples[end].at
+                within = replace(rank, activity=samples[start : end + 1])
+                finer = unworked_since(within, stretch / 4) if stretch >= 2 else -math.inf
+                return finer if finer > -math.inf else samples[end].at
             end = start
     return -math.inf
 
@@ -139,6 +142,16 @@ def frozen_since(rank: RankState) -> float | None:
     if rank.frozen_since is None:
         return None
     return max([rank.frozen_since, *rank.completed_at.values()])
+
+
+def held_by_gpu(rank: RankState) -> tuple[float, Certainty]:
+    """Since when it has waited for its GPU, and how sure it is that this is no long kernel."""
+    if rank.gpu_mode != "spins":
+        return max(frozen_since(rank) or 0.0, still_since(rank) or 0.0), Certainty.COULD_BE_WORK
+    # A program with no Python shows no place, so it may be moving.
+    sure = bool(rank.frames) and not draws_much(rank.gpu)
+    since = max(rank.gpu_mode_since or 0.0, still_since(rank) or math.inf)
+    return since, Certainty.SUSPECTED if sure else Certainty.COULD_BE_WORK
 
 
 def working(rank: RankState, since: float) -> bool:
@@ -202,20 +215,3 @@ def still_since(rank: RankState, wakeups: int | None = None) -> float | None:
             break
         since = earlier.at
     return since
-
-
-def needs_a_look(rank: RankState, now: float, stall_after: float) -> bool:
-    """It has been quiet for longer than its steps explain, and is in no call that does."""
-    if not rank.activity or (rank.call is not None and rank.call.kind != "teardown"):
-        return False
-    quiet = now - (last_collective(rank) or rank.activity[0].at)
-    if quiet < min(_QUIET, stall_after / 3):
-        return False
-    return quiet > min(2 * usual_gap(rank), 0.75 * stall_after)
-
-
-def usual_gap(rank: RankState) -> float:
-    """The longest pause between collectives that the rank has made at least twice of late."""
-    gaps = (b.at - a.at for a, b in pairwise(rank.collectives) if b.id == a.id + 1)
-    longest = heapq.nlargest(2, gaps)
-    return longest[1] if len(longest) == 2 else 0.0

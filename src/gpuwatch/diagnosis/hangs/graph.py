@@ -2,8 +2,54 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple
 
+from gpuwatch.diagnosis.hangs import requests
+from gpuwatch.diagnosis.hangs.edges import (
+    calls,
+    children,
+    gpu,
+    replies,
+    same_place,
+    store,
+    teardown,
+)
+from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.model.hangs import Wait
+
+# Each is given the processes that have no wait yet, so the surer kinds of edge come first.
+_INFERRED = (replies, children, teardown, store, gpu, same_place)
+
+
+class Graph(NamedTuple):
+    """Its nodes are indexes in `job.processes`. Each node's obstacles continue it."""
+
+    groups: Groups
+    seen: Mapping[int, Wait]  # the waits that name a call or a holder
+    inferred: Mapping[int, Wait]
+    idle: frozenset[int]
+
+    def last(self) -> set[int]:
+        """Where the waits lead from the job's own processes, as opposed to their helpers."""
+        processes, waits = self.groups.job.processes, {**self.inferred, **self.seen}
+        helpers = {pid for each in processes if each.death is None for pid in each.children}
+        tops = {i for i, each in enumerate(processes) if not each.death and each.pid not in helpers}
+        followed = reachable(waits, {index: waits[index] for index in tops & waits.keys()})
+        return tops.union(*(wait.on for wait in followed.values())) - self.inferred.keys()
+
+
+def build(groups: Groups, now: float, *, wakeups: int = 0) -> Graph:
+    job, idle = groups.job, requests.idle(groups.job)
+    found = calls.find_waits(groups, now, wakeups=wakeups)
+    seen = {index: wait for index, wait in found.items() if index not in idle}
+    free = {i: p for i, p in enumerate(job.processes) if not (p.death or i in seen or i in idle)}
+    inferred: dict[int, Wait] = {}
+    for kind in _INFERRED if job.live else ():
+        for index, wait in kind.waits(job, {i: p for i, p in free.items() if i not in inferred}):
+            on = wait.on if kind is children else wait.on - idle
+            if on and free[index].state != "stopped":
+                inferred[index] = wait._replace(on=on)
+    return Graph(groups, seen, inferred, idle)
 
 
 def reachable(waits: Mapping[int, Wait], start: Mapping[int, Wait]) -> dict[int, Wait]:

@@ -1,94 +1,82 @@
-"""What a job's past adds to its state: how its GPUs have behaved, and where it rests."""
+"""What a job has done before. A habit only delays or lowers a finding, and it expires."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple
 
-from msgspec.structs import replace
+from gpuwatch.diagnosis.hangs import activity
+from gpuwatch.diagnosis.hangs.edges.calls import heads
+from gpuwatch.model.collectives import Collective, usual_pause
+from gpuwatch.model.hangs import Wait
+from gpuwatch.model.jobs import JobState
 
-from gpuwatch.diagnosis.hangs import activity, rest
-from gpuwatch.model.gpus import Gpu
-from gpuwatch.model.jobs import GpuMode, JobState, RankState
-from gpuwatch.model.obstacles import Blocker
-
-_FULL, _NO_TRAFFIC, _SOME_WORK = 95, 1, 5  # percent
-# The share of its limit that a GPU draws while a kernel only spins. A small card's is larger.
-_IDLE_POWER, _SMALL_CARD, _SMALL_CARDS_POWER = 0.4, 100, 0.6
-_FULL_POWER = 0.9  # only arithmetic draws this share, with or without memory traffic
-_PLACES = 64
-
-
-def draws_much(gpu: Gpu | None) -> bool:
-    """More than most cards do while a kernel only spins. Some hung ones draw that much too."""
-    if gpu is None or gpu.power_watts is None or not (limit := gpu.power_limit_watts):
-        return False
-    return gpu.power_watts > limit * (_SMALL_CARDS_POWER if limit < _SMALL_CARD else _IDLE_POWER)
+_STEP_MARGIN = 2.0  # times the job's own slow steps
+_RESUMED_MARGIN = 1.5  # times the longest wait that ended at the same place
+_REMEMBERED, _MOST_PLACES = 86400.0, 1024  # seconds, and how many
+_SERVING = 12  # times stall_after of unbroken work, after which it no longer counts as a server
+_SLACK = 0.5  # seconds between a sample and its diagnosis
 
 
-def mode_of(gpu: Gpu | None) -> GpuMode | None:
-    """None if the reading can't be put down to one process, or says neither."""
-    if gpu is None or len(gpu.computing) != 1 or gpu.mig_instances:
-        return None
-    busy, traffic = gpu.utilization_percent, gpu.memory_utilization_percent
-    if busy is None or busy < _SOME_WORK:
-        return None if busy is None else "rests"
-    if traffic is None or gpu.power_watts is None or not gpu.power_limit_watts:
-        return None
-    flat_out = gpu.power_watts >= _FULL_POWER * gpu.power_limit_watts
-    if traffic > _NO_TRAFFIC or flat_out or (busy < _FULL and draws_much(gpu)):
-        # A desktop's own drawing shows in these readings too.
-        return "works" if len(gpu.processes or ()) == 1 or busy >= 50 else None
-    return "spins" if busy >= _FULL else None
+def earned_wait(pause: float, resumed_after: float, calls: Iterable[Collective]) -> float:
+    """What the job's own past excuses, up to half of the calls' timeout."""
+    learnt = max(_STEP_MARGIN * pause, _RESUMED_MARGIN * resumed_after)
+    return min([learnt, *(call.timeout / 2 for call in calls if call.timeout)])
+
+
+class _Waiting(NamedTuple):
+    """A job's oldest wait, as it was last seen."""
+
+    pid: int
+    place: Hashable
+    since: float
+    seen_at: float
 
 
 class Habits:
     def __init__(self) -> None:
-        self._modes: dict[int, tuple[GpuMode | None, float, float | None]] = {}  # and last work
-        self._waiting: dict[int, tuple[Hashable, float]] = {}  # where, and for how long so far
-        self._places: set[Hashable] = set()
-        self._serves = False
+        self._resumed: dict[Hashable, tuple[float, float]] = {}  # after how long, and when
+        self._waiting: _Waiting | None = None
+        self._idle_at = -math.inf
 
-    def add_to(self, job: JobState, now: float, stall_after: float) -> JobState:
-        if not any(rank.activity or rank.gpu for rank in job.ranks) and not self._waiting:
-            return replace(job, serves=True) if self._serves else job
-        job = replace(
-            job, ranks=tuple(self._rank(rank, job, now, stall_after) for rank in job.ranks)
+    def was_idle(self, now: float, stall_after: float, *, idle: bool, stuck: bool) -> bool:
+        if idle or (stuck and self._idle_at > now - _SERVING * stall_after):
+            self._idle_at = now
+        return self._idle_at > now - _SERVING * stall_after
+
+    def forget_wait(self) -> None:
+        self._waiting = None
+
+    @property
+    def has_come_back(self) -> bool:
+        """From the place at which it now waits."""
+        return self._waiting is not None and self._waiting.place in self._resumed
+
+    def threshold(
+        self, job: JobState, waits: Mapping[int, Wait], now: float, least: float
+    ) -> float:
+        """How long these waits may last. It also learns from a wait that has ended."""
+        began = {job.ranks[index].pid: wait.since for index, wait in waits.items()}
+        # A wait's start is an estimate, which can shift while it lasts.
+        if (last := self._waiting) and began.get(last.pid, math.inf) > last.seen_at - _SLACK:
+            self._learn(job, last, least)
+        self._waiting = None
+        if not began or any(rank.state == "stopped" for rank in job.ranks):
+            return least  # no step of a healthy job has a stopped rank
+        self._resumed = {k: v for k, v in self._resumed.items() if v[1] > now - _REMEMBERED}
+        place, oldest = (
+            frozenset(rank.line() for rank in job.ranks),
+            min(began, key=began.__getitem__),
         )
-        if not self._serves and all(activity.observed(r, now - 3) >= 0.4 for r in job.live):
-            self._serves = bool(job.live) and rest.is_idle(job) and not rest.trains(job)
-        return replace(job, serves=self._serves)
+        self._waiting = _Waiting(oldest, place, began[oldest], now)
+        # A server's long pauses are its rests, which excuse no wait in the middle of a request.
+        pause = 0.0 if job.was_idle else max(usual_pause(r.collectives) for r in job.ranks)
+        calls = filter(None, (wait.entry for wait in waits.values()))
+        return max(least, earned_wait(pause, self._resumed.get(place, (0.0,))[0], calls))
 
-    def _rank(self, rank: RankState, job: JobState, now: float, stall_after: float) -> RankState:
-        mode = mode_of(rank.gpu)
-        if mode == "spins" and draws_much(rank.gpu) and not rank.frames:
-            mode = "works"  # without Python's frames, nothing else would show that it moves
-        before, since, worked = self._modes.get(rank.pid, (None, now, None))
-        since, worked = since if mode == before else now, now if mode == "works" else worked
-        self._modes[rank.pid] = mode, since, worked
-        rests = self._learn(rank, job, now, stall_after)
-        return replace(rank, gpu_mode=mode, gpu_mode_since=since, gpu_worked_at=worked, rests=rests)
-
-    def _learn(self, rank: RankState, job: JobState, now: float, stall_after: float) -> bool:
-        """A resting place is one where it began, or has come back from after a long wait."""
-        place, (last, lasted) = (rank.pid, rank.frames), self._waiting.pop(rank.pid, (None, 0.0))
-        came_back = (activity.last_collective(rank) or 0.0) > now - stall_after or mode_of(
-            rank.gpu
-        ) == "works"
-        if (
-            last not in (None, place)
-            and lasted >= stall_after
-            and len(self._places) < _PLACES
-            and came_back
-        ):
-            self._places.add(last)
-        if not _awaits_input(rank) or rest.trains(job):
-            return False
-        self._waiting[rank.pid] = place, now - (activity.still_since(rank) or now)
-        first = rank.obstacles[0]
-        unowned = first.kind is Blocker.SIGNAL and first.holder is None
-        began = unowned and bool(rank.groups) and rank.recorder == "on" and not rank.collectives
-        return began or place in self._places
-
-
-def _awaits_input(rank: RankState) -> bool:
-    if (first := rank.obstacle) is None or first.writing or first.stage or rest.loads_data(rank):
-        return False
-    return first.kind in (Blocker.SIGNAL, Blocker.PIPE, Blocker.SOCKET) and rank.thrown is None
+    def _learn(self, job: JobState, last: _Waiting, least: float) -> None:
+        # A wait that was merely lost from view has not ended.
+        moved = any(activity.moved(rank, last.seen_at - _SLACK) for rank in job.live)
+        lasted = max(last.seen_at - last.since, self._resumed.get(last.place, (0.0,))[0])
+        went_on = moved or not any(map(heads, job.live))
+        if went_on and lasted > least / _RESUMED_MARGIN and len(self._resumed) < _MOST_PLACES:
+            self._resumed[last.place] = lasted, last.seen_at

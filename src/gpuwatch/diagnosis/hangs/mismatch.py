@@ -9,7 +9,7 @@ from gpuwatch.diagnosis.hangs import patterns
 from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.model.collectives import UNNAMED, Collective, GroupKey, Signature, bits_of, signature
 from gpuwatch.model.hangs import Basis, Cause, Certainty, HangVerdict, Reason, Wait
-from gpuwatch.model.jobs import RankState
+from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.kinds import Kind
 
 _LATE = 1.5  # seconds that the vote is held open for members that have not arrived
@@ -121,7 +121,14 @@ def _verdict(groups: Groups, calls: dict[int, Collective], now: float) -> HangVe
     parting = patterns.first_parting(groups, {one: sample, other: calls[other]})
     branches = patterns.branches(job.ranks, parting)
     return HangVerdict(
-        job, now, reason.kind, [reason], calls=calls, waited=waited, branches=branches
+        job,
+        now,
+        reason.kind,
+        [reason],
+        calls=calls,
+        waited=waited,
+        branches=branches,
+        thread=patterns.second_thread(calls.values()),
     )
 
 
@@ -140,3 +147,17 @@ def passed_too_little(groups: Groups, aborted: RankState, now: float) -> HangVer
     kind, wait = Kind.COLLECTIVE_MISMATCH, Wait(last[0].at, entry=last[0])
     reason = Reason(kind, Cause.PASSED_TOO_LITTLE, [aborted], wait, Certainty.PROVED)
     return HangVerdict(job, now, kind, [reason])
+
+
+def with_uneven_groups(reason: Reason, job: JobState) -> Reason:
+    """torch names groups by counting them, so a rank that makes one more is out of step."""
+    if reason.kind not in (Kind.STARTUP_HANG, Kind.DEADLOCK) or reason.cause is Cause.BLOCKED:
+        return reason
+    making = {rank.call.makes for rank in job.live if rank.call and rank.call.makes}
+    named: dict[str, set[frozenset[int]]] = defaultdict(set)
+    for name, ranks in making.union(*(rank.groups.items() for rank in job.live)):
+        named[name].add(frozenset(ranks))
+    # Either one name stands for groups that overlap, or one group is being made under two names.
+    overlap = any(sum(map(len, own)) > len(frozenset[int]().union(*own)) for own in named.values())
+    uneven = overlap or len({ranks for _, ranks in making}) < len(making)
+    return reason._replace(cause=Cause.DIFFERENT_GROUPS) if uneven else reason

@@ -1,12 +1,12 @@
 """What the calls before a disagreement say: which rank left the pattern, and where it did."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.model.collectives import UNNAMED, Collective, signature
 from gpuwatch.model.hangs import Branch
 from gpuwatch.model.jobs import RankState
-from gpuwatch.model.stacks import Frame
+from gpuwatch.model.stacks import Frame, is_stdlib
 
 _HISTORY = 512  # calls
 _REPEATS = 2  # times that a call must have followed another, for that to be a pattern
@@ -82,3 +82,11 @@ def is_a_call_too_many(groups: Groups, absent: Sequence[RankState], call: Collec
         e for own in groups.entries[call.group_key].values() for e in own if e.seq < call.seq
     ]
     return bool(earlier) and all(entry.frames != call.frames for entry in earlier)
+
+
+def second_thread(calls: Iterable[Collective]) -> Frame | None:
+    """Where some of the calls come from the main thread and some don't, the other's function."""
+    stacks = [call.frames for call in calls if call.frames]
+    beside = [stack for stack in stacks if stack[-1].function == "_bootstrap"]
+    own = (frame for stack in beside for frame in stack[::-1] if not is_stdlib(frame.file or ""))
+    return next(own, None) if len(beside) < len(stacks) else None

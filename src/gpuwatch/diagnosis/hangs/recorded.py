@@ -8,12 +8,12 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from gpuwatch.diagnosis.hangs import pace, staleness, unfinished
+from gpuwatch.diagnosis.hangs import habits, policy, staleness, unfinished
 from gpuwatch.diagnosis.hangs.activity import Clock
+from gpuwatch.diagnosis.hangs.edges.calls import find_waits
 from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.diagnosis.hangs.mismatch import find_mismatch
 from gpuwatch.diagnosis.hangs.stalls import find_stall
-from gpuwatch.diagnosis.hangs.waits import find_waits
 from gpuwatch.model.collectives import Collective, GroupKey
 from gpuwatch.model.hangs import Certainty, Doubt, HangVerdict, NoVerdict, Wait
 from gpuwatch.model.jobs import JobState, RankState
@@ -70,7 +70,7 @@ def diagnose_dumps(job: JobState, *, timed_out: bool = False) -> HangVerdict | N
         stale=frozenset(stale),
     )
     timeout = max(wait.entry.timeout or 0 for wait in waits.values() if wait.entry)
-    return pace.as_timeout(verdict, timeout) if too_late else verdict
+    return policy.as_timeout(verdict, timeout) if too_late else verdict
 
 
 def _age(rank: RankState, entry: Collective) -> float:
@@ -82,7 +82,7 @@ def _age(rank: RankState, entry: Collective) -> float:
 def _is_old(job: JobState, rank: RankState, entry: Collective | None) -> bool:
     if entry is None:
         return True
-    earned = pace.earned_wait(job.evidence.usual_pause, 0.0, [entry])
+    earned = habits.earned_wait(job.evidence.usual_pause, 0.0, [entry])
     return _age(rank, entry) >= max(_YOUNG, earned)
 
 

@@ -1,12 +1,11 @@
-"""Follows the waits to their ends, and judges what is found there."""
+"""Follows the waits that have lasted too long, to absent ranks or to a call that all have made."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 
-from gpuwatch.diagnosis.hangs import absence, activity, patterns
+from gpuwatch.diagnosis.hangs import absence, activity, counters, ends, graph, patterns
 from gpuwatch.diagnosis.hangs.activity import Clock
 from gpuwatch.diagnosis.hangs.deadlocks import find_deadlock
-from gpuwatch.diagnosis.hangs.graph import ends, reachable
 from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.model import streams
 from gpuwatch.model.hangs import Cause, Certainty, Reason, Stall, Wait
@@ -28,8 +27,8 @@ def find_stall(
         return None
     job, sampled = groups.job, groups.job.evidence.is_sampled
     # Where ranks were read apart, a young wait may be about to end, so it leads nowhere.
-    followed = reachable(waits, overdue) if sampled else overdue
-    roots = {index for end in ends(followed) for index in end}
+    followed = graph.reachable(waits, overdue) if sampled else overdue
+    roots = {index for end in graph.ends(followed) for index in end}
     present = {index: overdue[index] for index in sorted(roots & overdue.keys())}
     settled = not sampled or _have_settled(job, roots & waits.keys(), overdue, clock)
     behind = _held_back(job, present, waits) if settled else None
@@ -44,7 +43,7 @@ def find_stall(
     if absent:
         missing = [job.ranks[i] for i in sorted(absent)]
         reason = _call_too_many(groups, missing, overdue, first)
-        if not (reason := reason or absence.judge(missing, job, first, clock)):
+        if not (reason := reason or _absent(missing, job, first, clock)):
             return None
         # While the job can be watched, a weaker reason has time to prove itself.
         reasons = [reason, *(r for r in reasons if not sampled or r.certainty <= reason.certainty)]
@@ -55,13 +54,22 @@ def find_stall(
         reasons = [reason] if (reason := _all_present(job, present, waits, first, clock)) else []
     if not reasons:
         return None
-    if reasons[0].cause is Cause.AWAITS_OWN_GPU:
-        since = max(since, *(activity.frozen_since(rank) or 0.0 for rank in reasons[0].ranks))
-    elif reasons[0].certainty is Certainty.COULD_BE_WORK and not absent:
-        since = max((wait.since for wait in present.values()), default=since)
+    if absent and sampled:
+        since = max(since, min(ends.quiet_since(reasons[0], clock), clock.window))
     elif reasons[0].certainty is Certainty.COULD_BE_WORK:
-        since = max(since, *(activity.unworked_since(r, clock.threshold) for r in reasons[0].ranks))
+        since = max((wait.since for wait in present.values()), default=since)
     return Stall(reasons, since)
+
+
+def _absent(ranks: Sequence[RankState], job: JobState, wait: Wait, clock: Clock) -> Reason | None:
+    if not job.evidence.is_sampled:
+        return Reason(Kind.STALLED_RANK, Cause.NEVER_CALLED, ranks, wait)
+    if wait.call is not None and not wait.call.certain:
+        # An event loop may just be idle, and its peers may be free to end or to work.
+        ranks = [rank for rank in ranks if rank.death is None]
+        if any(activity.working(rank, clock.window) for rank in ranks):
+            return None
+    return ends.judge(ranks, wait, clock)
 
 
 def _call_too_many(
@@ -126,7 +134,7 @@ def _all_present(
 ) -> Reason | None:
     """Every wait ends at a rank that is itself waiting, though for nobody in view."""
     # On a GPU, ranks that have all come may be connecting, or be behind a long kernel.
-    on_gpu = any(_is_on_gpu(job.ranks[i], wait) for i, wait in roots.items())
+    on_gpu = any(_may_be_on_gpu(job.ranks[i], wait, clock) for i, wait in roots.items())
     carrying = [job.ranks[i] for i in roots if (job.ranks[i].traffic or 0) > _BULK]
     if carrying and job.spans_hosts and not first.is_starting:
         return Reason(Kind.HANG, Cause.TRANSFERRING, (), first, Certainty.IS_WORK, others=carrying)
@@ -141,10 +149,7 @@ def _all_present(
             return reason.unless_work(on_gpu and not started)
         if (job.spawning_at or clock.window) > clock.window:
             return None  # the missing ranks are here, but have yet to become ranks
-        # Other hosts may still be importing torch, which can't be seen from here.
-        unseen = job.origin.address is not None and not job.origin.is_loopback
-        reason = Reason(Kind.STARTUP_HANG, Cause.MISSING_ELSEWHERE, wait=wait)
-        return reason.unless_work(on_gpu or unseen)
+        return Reason(Kind.STARTUP_HANG, Cause.MISSING_ELSEWHERE, wait=wait).unless_work(on_gpu)
     if joining := {index for index, wait in waits.items() if wait.is_starting}:
         sides = sorted((joining, waits.keys() - joining), key=len)
         odd = [job.ranks[i] for i in sorted(sides[0]) if len(sides[0]) < len(sides[1])]
@@ -157,6 +162,8 @@ def _all_present(
         return Reason(kind, cause, odd, first, Certainty.PROVED).unless_work(on_gpu)
     if crossed := _crossed_calls(job, waits):
         return crossed.unless_work(on_gpu)
+    if first.entry is None and (behind := counters.behind(job)):
+        return Reason(Kind.STALLED_RANK, Cause.BEHIND_IN_NCCL, behind, first).unless_work(on_gpu)
     if on_gpu and first.call is not None and first.exact:
         return Reason(Kind.STARTUP_HANG, Cause.CONNECTING, wait=first).unless_work()
     enqueued = first.entry is not None and first.entry.on_gpu and not first.entry.started
@@ -176,9 +183,12 @@ def _crossed_calls(job: JobState, waits: Mapping[int, Wait]) -> Reason | None:
     return Reason(Kind.DEADLOCK, Cause.CROSSED_CALLS, ranks, waits[meeting[0]], others=others)
 
 
-def _is_on_gpu(rank: RankState, wait: Wait) -> bool:
+def _may_be_on_gpu(rank: RankState, wait: Wait, clock: Clock) -> bool:
     if wait.entry is not None:
         return wait.entry.on_gpu
+    since, certainty = activity.held_by_gpu(rank)
+    if certainty is Certainty.SUSPECTED and since <= clock.window:
+        return False  # its readings show that it only spins
     return rank.on_gpu and (not wait.is_starting or bool(wait.call and wait.call.connecting))
 
 

@@ -1,144 +1,118 @@
-"""Jobs in which nothing moves, though no rank is seen to wait for another."""
+"""A job in which no rank is held in a call. Whoever started it, or a client, waits all the same."""
 
-from collections import Counter
-from collections.abc import Sequence
-
-from gpuwatch.diagnosis.hangs import activity
-from gpuwatch.diagnosis.hangs.activity import OWN_WAKEUPS, Clock, watched_enough
-from gpuwatch.diagnosis.hangs.elsewhere import works_elsewhere
-from gpuwatch.diagnosis.hangs.obstacles import weighed
-from gpuwatch.diagnosis.hangs.rest import is_inbox, resting
-from gpuwatch.model.hangs import Cause, Certainty, HangVerdict, Reason, Stall
+from gpuwatch.diagnosis.hangs import activity, chains, counters, ends, graph, policy, requests
+from gpuwatch.diagnosis.hangs.activity import OWN_WAKEUPS, Clock
+from gpuwatch.diagnosis.hangs.graph import Graph
+from gpuwatch.diagnosis.hangs.groups import Groups
+from gpuwatch.model import frames
+from gpuwatch.model.hangs import Cause, Certainty, HangVerdict, Reason, Stall, Via
 from gpuwatch.model.jobs import EXIT_HOOK, JobState, RankState
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.obstacles import Blocker
 
 _LONGEST_PAUSE = 18  # times the threshold
+_PROMPTS = (Blocker.TERMINAL, Blocker.DEBUGGER)
 
 
-def find_standstill(job: JobState, clock: Clock) -> Stall | None:
-    """Hangs with no visible wait: in teardown, in a library we can't see into, or all alone."""
-    live = job.live
-    if not live or not all(rank.readable and watched_enough(rank, clock) for rank in live):
+def find_standstill(found: Graph, clock: Clock) -> Stall | None:
+    job, indexes = found.groups.job, found.last() - found.idle
+    last = [job.processes[index] for index in sorted(indexes)]
+    if any(_has_a_reason(each) and each.state != "stopped" for each in last):
         return None
-    if any(
-        activity.may_be_spinning(r, clock) or activity.gpu_worked(r, clock.window) for r in live
-    ):
+    waiters = {i: w for i, w in found.inferred.items() if w.on & indexes and w.via is not Via.CHILD}
+    wait = min(waiters.values(), key=lambda each: each.certainty, default=None)
+    reason = ends.judge(last, wait, clock)
+    if reason is None or reason.cause is Cause.WORKING:
         return None
-    still = [activity.still_since(rank) for rank in live]
-    if any(since is None or since > clock.window for since in still):
-        return _all_still(job, clock)
-    since = max(since or 0.0 for since in still)
-    idle = [r for r in live if not r.awaits_gpu and not activity.busy(r, clock.window)]
-    held = [r for r in live if r.awaits_gpu and not activity.working(r, clock.window)]
-    leaving = [rank for rank in live if rank.call and rank.call.kind == "teardown"]
-    reason = None
-    if leaving and len(idle) == len(live):
-        needs_peers = all(r.call and r.call.op == "destroy_process_group" for r in leaving)
-        late = [rank for rank in live if rank not in leaving]
-        reason = Reason(
-            Kind.EXIT_HANG, Cause.CANNOT_EXIT, late if late and needs_peers else leaving
-        )
+    culprit, others = reason.ranks[0], [job.processes[index] for index in waiters]
+    awaited = job.solo or wait is not None or frames.has_a_request(culprit.frames)
+    evident = ends.shows_a_fault(reason) or reason.cause is Cause.AWAITS_OWN_GPU
+    if job.bare and not awaited and not requests.trains(job) and requests.is_parked(culprit):
+        evident = reason.cause is Cause.AWAITS_OWN_GPU or reason.certainty is Certainty.PROVED
+    if not evident and not _counts(reason, found, awaited=awaited):
+        return None
+    since = _since(reason, found, clock, watched=awaited or evident)
+    if since > clock.window:
+        return None
+    reason = _placed(reason._replace(others=others), found)
+    if not (awaited or evident):
+        reason = policy.lowered(reason)
+    # A server's clients give up long before a person at a terminal or a notebook does.
+    if awaited and not (evident or job.parents) and _pauses(culprit, since, clock):
+        reason = reason.at_most(Certainty.IS_WORK)
+    return Stall([reason.at_most(wait.certainty) if wait and not evident else reason], since)
+
+
+def _has_a_reason(process: RankState) -> bool:
+    """It waits for its user, or is in a call that has not lasted long enough to judge."""
+    prompts = any(link.kind in _PROMPTS and not link.writing for link in process.obstacles[:1])
+    in_call = process.call is not None and process.call.kind != "teardown"
+    return prompts or process.awaits_input or in_call
+
+
+def _counts(reason: Reason, found: Graph, *, awaited: bool) -> bool:
+    """Of an end that shows no fault in itself."""
+    job, culprit = found.groups.job, reason.ranks[0]
+    if reason.certainty is Certainty.IS_WORK or any(map(ends.works_elsewhere, reason.ranks)):
+        return False
+    if awaited:
+        return reason.cause is Cause.BLOCKED
+    if not all(each.obstacles for each in reason.ranks):
+        return False
+    if requests.may_serve(job, found.idle):
+        return reason.cause is Cause.BLOCKED and not requests.could_come_to(culprit)
+    have_met = any(rank.groups for rank in job.live)
+    return have_met or (job.bare and reason.cause is Cause.BLOCKED)
+
+
+def _since(reason: Reason, found: Graph, clock: Clock, *, watched: bool) -> float:
+    """Of the time before the watch began, all that is known is that no collective was made."""
+    job, times = found.groups.job, [ends.quiet_since(reason, clock)]
+    times += (wait.since for wait in found.inferred.values())
+    times += (at for rank in job.live for at in rank.completed_at.values())
+    for each in reason.ranks:
+        first = each.activity[0].at if each.activity else 0.0
+        still = activity.still_since(each) or first
+        dated = not watched and (still == first or reason.cause is not Cause.BLOCKED)
+        times += [activity.last_collective(each) or first] if dated else [still]
+    return max(times)
+
+
+def _placed(reason: Reason, found: Graph) -> Reason:
+    """Its kind, and what the ranks' places add to its cause."""
+    job, ranks, via = found.groups.job, reason.ranks, reason.wait and reason.wait.via
+    if via is Via.GPU and ranks[0].pid in {rank.pid for rank in counters.behind(job)}:
+        return reason._replace(cause=Cause.BEHIND_IN_NCCL)
+    if reason.cause is Cause.AWAITS_OWN_GPU and via is None:
+        alone = len(ranks) == 1 and not job.spans_hosts
+        return reason._replace(kind=Kind.HANG, ranks=ranks if alone else (), others=ranks)
+    if via is Via.TEARDOWN or (ranks[0].call and via is None):
+        leaving = [rank for rank in job.live if rank.call]
         # Leaving waits for all that the GPU has been given, and a hook may wait for an upload.
-        on_gpu = not late and any(rank.on_gpu for rank in live)
+        on_gpu = leaving == job.live and any(rank.on_gpu for rank in leaving)
         hooked = not job.solo and all(rank.call == EXIT_HOOK for rank in leaving)
         # Ranks that leave together keep nobody waiting, and native threads can be slow to end.
-        together = len(live) > 1 and all(r.call and r.call.is_exit and not r.frames for r in live)
-        reason = weighed(reason.unless_work(on_gpu or hooked or together))
-    elif job.solo and len(idle) == len(live):
-        serves = any(r.gpu and r.gpu_mode != "spins" and is_inbox(r.frames) for r in live)
-        if not serves and not any(rank.awaits_input for rank in live) and not works_elsewhere(job):
-            reason = weighed(Reason(Kind.HANG, Cause.ALONE, [_blocked_process(live)]))
-            if reason.certainty is not Certainty.PROVED and _pauses(live, since, clock):
-                reason = reason._replace(certainty=Certainty.IS_WORK)
-    elif not job.solo and (odd := _odd_stacks(live, idle, clock)):
-        reason = weighed(Reason(Kind.STALLED_RANK, Cause.ODD_STACK, odd))
-    elif held and len(held) + len(idle) == len(live):
-        suspects = [] if job.solo else [rank for rank in idle if rank not in leaving]
-        if suspects:
-            reason = Reason(Kind.STALLED_RANK, Cause.IDLE_BESIDE_GPU_WAITS, suspects, others=held)
-        else:
-            blamed = held if len(held) == 1 else ()
-            reason = Reason(Kind.HANG, Cause.UNRECORDED_GPU_WAIT, blamed, others=held)
-        reason = weighed(reason.unless_work()) if suspects else reason.unless_work()
-        since = max(since, *(activity.frozen_since(rank) or 0.0 for rank in held))
-    else:
-        return _all_still(job, clock)
-    since = max(since, *(activity.spinning_since(rank) or since for rank in idle or live))
-    return Stall([reason], since) if reason else None
+        together = len(job.live) > 1 and all(r.call and not r.frames for r in job.live)
+        excused = not chains.shows_a_fault(ranks[0]) and not chains.spin_of(ranks[0])
+        reason = reason._replace(kind=Kind.EXIT_HANG)
+        return policy.lowered(reason) if excused and (on_gpu or hooked or together) else reason
+    among_ranks = ranks[0].role is None and not job.solo and bool(via or found.idle)
+    kind = Kind.STALLED_RANK if among_ranks else Kind.HANG
+    return reason._replace(kind=kind, ranks=ranks[:1] if job.solo else ranks)
 
 
-def _pauses(processes: Sequence[RankState], since: float, clock: Clock) -> bool:
-    """One of them is in a single sleep, and the whole standstill will be short when that ends."""
-    return any(
-        clock.now - since + end.ends_in < _LONGEST_PAUSE * clock.threshold
-        and (activity.still_since(process, OWN_WAKEUPS) or 0.0) <= clock.window
-        for process in processes
-        if process.obstacles and (end := process.obstacles[-1]).ends_in is not None
-        if all(link.kind is Blocker.CHILD for link in process.obstacles[:-1])
-    )
-
-
-def _all_still(job: JobState, clock: Clock) -> Stall | None:
-    """Every rank is seen to wait outside any call, and none works, though its loop may go round."""
-    live = job.live
-    if job.solo or not could_all_stand_still(job):
-        return None
-    if not all(rank.obstacles and activity.only_loops(rank, clock.window) for rank in live):
-        return None
-    # Of the time before the watch began, all that is known is that no collective was made.
-    called = (activity.last_collective(rank) or rank.activity[0].at for rank in live)
-    finished = (at for rank in live for at in rank.completed_at.values())
-    since = max(
-        *called, *finished, *(activity.unworked_since(rank, clock.threshold) for rank in live)
-    )
-    # A rank with a reason of its own is to blame, and the rest may be waiting for it unseen.
-    each = [weighed(Reason(Kind.HANG, Cause.ALL_STILL, [rank]).unless_work()) for rank in live]
-    surest = min(each, key=lambda reason: reason.certainty)
-    ranks = [reason.ranks[0] for reason in each if reason.certainty is surest.certainty]
-    return Stall([surest._replace(ranks=ranks)], since) if since <= clock.window else None
-
-
-def could_all_stand_still(job: JobState) -> bool:
-    """Its ranks have met, and are now neither in a call nor waiting to be given work."""
-    live = job.live
-    quiet = all(rank.activity and rank.call is None and rank.state != "stopped" for rank in live)
-    return quiet and any(rank.groups for rank in live) and not resting(job)
+def _pauses(process: RankState, since: float, clock: Clock) -> bool:
+    """It is in a single sleep, and the whole standstill will be short when that ends."""
+    left = next((link.ends_in for link in chains.firm(process)[-1:]), None)
+    once = (activity.still_since(process, OWN_WAKEUPS) or 0.0) <= clock.window
+    return left is not None and once and clock.now - since + left < _LONGEST_PAUSE * clock.threshold
 
 
 def out_of_time(job: JobState, limit: float, now: float) -> HangVerdict:
     """A trial that has reached its time limit with no other verdict."""
     working = any(activity.working(rank, now - 5) for rank in job.live)
     kind = Kind.SLOW_RANK if working else Kind.HANG
-    blamed = [_blocked_process(job.live)] if job.solo and job.live else []
+    last = sorted(graph.build(Groups(job), now).last()) if job.solo else []
     certainty = Certainty.IS_WORK if working else Certainty.SUSPECTED
-    reason = Reason(kind, Cause.OUT_OF_TIME, blamed, certainty=certainty)
+    reason = Reason(kind, Cause.OUT_OF_TIME, [job.ranks[i] for i in last[:1]], certainty=certainty)
     return HangVerdict(job, now, kind, [reason], timeout=limit)
-
-
-def _blocked_process(processes: Sequence[RankState]) -> RankState:
-    """Among a command's processes, the first that runs Python and is not awaiting a child."""
-
-    def awaits_child(process: RankState) -> bool:
-        file = process.frames[0].file or ""
-        return bool(process.children) and ("/subprocess.py" in file or "/multiprocessing/" in file)
-
-    return next((p for p in processes if p.frames and not awaits_child(p)), processes[0])
-
-
-def _odd_stacks(
-    live: Sequence[RankState], idle: Sequence[RankState], clock: Clock
-) -> list[RankState]:
-    common, votes = Counter(rank.frames for rank in live).most_common(1)[0]
-    odd = [rank for rank in live if rank.frames != common]
-    if not common or 2 * votes <= len(live) or any(rank not in idle for rank in odd):
-        return []
-    if any(rank.call and rank.call.kind == "teardown" and not rank.thrown for rank in odd):
-        return []  # it has finished first
-    # A quick loop can be caught in the same short sleep at every sample, but then it keeps waking.
-    if any((activity.still_since(rank, OWN_WAKEUPS) or 0.0) > clock.window for rank in odd):
-        return []
-    # A recorder would have shown an idle wait. Only NCCL's spin, called directly, escapes it.
-    if any(rank.recorder == "on" and rank in idle for rank in live if rank.frames == common):
-        return []
-    return odd

@@ -1,13 +1,14 @@
 """A verdict on a hang as a finding."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpuwatch.diagnosis.rows import rows
 from gpuwatch.diagnosis.wording import phrases
-from gpuwatch.diagnosis.wording.obstacles import blocked_on
+from gpuwatch.diagnosis.wording.obstacles import blocked_on, chain_rows
 from gpuwatch.diagnosis.wording.phrases import numbered
 from gpuwatch.diagnosis.wording.reasons import HIDDEN_TRANSFERS, last_site, words_for
 from gpuwatch.model.collectives import UNNAMED, Collective
@@ -16,20 +17,14 @@ from gpuwatch.model.incidents import Culprit, Finding, RankRow, hang_key
 from gpuwatch.model.jobs import RankState
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.obstacles import Blocker
-from gpuwatch.model.stacks import Frame
+from gpuwatch.model.stacks import Frame, is_stdlib
 from gpuwatch.model.text import count, duration
 
 AGAIN = "Take snapshots on all of the job's hosts at about the same time."
 _MISSING_ROWS = 4096  # of ranks without a dump
 _NAMED_HOSTS = 8
-_OTHER_EVIDENCE = {Cause.GPU_SPINS: "GPU readings", Cause.BEHIND_IN_NCCL: "NCCL's counters"}
-_ALL_CAME = (
-    Cause.ALL_PRESENT,
-    Cause.ALL_ENQUEUED,
-    Cause.LAGGING,
-    Cause.CONNECTING,
-    Cause.GPU_SPINS,
-)
+_READINGS = "GPU readings"
+_ALL_CAME = (Cause.ALL_PRESENT, Cause.ALL_ENQUEUED, Cause.LAGGING, Cause.CONNECTING)
 _DOUBTS = {
     Doubt.TAKEN_APART: "they were taken at different moments, and can't show whether the job "
     "went on or a rank died",
@@ -89,8 +84,9 @@ def hang_finding(verdict: HangVerdict, title: str | None = None, gap: Gap | None
     recorded = any(wait and wait.entry for wait in entries)
     if verdict.kind is Kind.SLOW_RANK and verdict.timeout_in is not None:
         text += f"; {duration(verdict.timeout_in)} left to the timeout"
-    explained = verdict.reasons[0].cause in _OTHER_EVIDENCE or any(c.blocked_on for c in culprits)
-    if sampled and not recorded and text and not verdict.timed_out and not explained:
+    reason, evidence = verdict.reasons[0], _evidence(verdict, recorded=recorded)
+    explained = reason.cause is Cause.STOPPED or any(c.blocked_on for c in culprits)
+    if sampled and evidence == "stacks" and text and not verdict.timed_out and not explained:
         text += " (judged from stacks)"
     if job.evidence.medium == "dumps" and verdict.not_ruled_out:
         advice += f" Not ruled out, for lack of a readable dump: {numbered(verdict.not_ruled_out)}."
@@ -110,18 +106,19 @@ def hang_finding(verdict: HangVerdict, title: str | None = None, gap: Gap | None
         job=job.id,
         job_name=job.name,
         user=job.user,
-        evidence=_evidence(verdict, recorded=recorded),
+        evidence=evidence,
         culprits=culprits,
         ranks=() if job.solo and out_of_time else _rows(verdict),
+        chain=tuple(row for rank in reason.ranks[:1] for row in chain_rows(rank, job)),
         waited_seconds=_rounded(verdict.waited) if sampled else None,
         timeout_in_seconds=_rounded(verdict.timeout_in),
         warning_in_seconds=_rounded(verdict.warning_in),
         proved=verdict.proved,
         unseen=verdict.unseen,
         could_be_work=verdict.reasons[0].certainty >= Certainty.COULD_BE_WORK,
-        nobody_missing=verdict.reasons[0].cause in _ALL_CAME and not gap,
+        nobody_missing=(reason.cause in _ALL_CAME or evidence == _READINGS) and not gap,
         signature="still working at the time limit" if still_working else None,
-        stacks=phrases.python_stacks(job.ranks),
+        stacks=phrases.python_stacks(job.processes),
     )
 
 
@@ -150,16 +147,18 @@ def _state(verdict: HangVerdict) -> str:
 def _evidence(verdict: HangVerdict, *, recorded: bool) -> str:
     if verdict.job.evidence.medium == "dumps":
         return "recorder dumps"
-    wait, cause = verdict.reasons[0].wait, verdict.reasons[0].cause
-    if cause in _OTHER_EVIDENCE:
-        return _OTHER_EVIDENCE[cause]
+    _, cause, ranks, wait, *_ = reason = verdict.reasons[0]
+    if cause is Cause.BEHIND_IN_NCCL:
+        return "NCCL's counters"
+    if cause is Cause.AWAITS_OWN_GPU and (ranks or reason.others)[0].gpu_mode == "spins":
+        return _READINGS
     if verdict.calls and wait and wait.remote:
         return f"flight recorder; {count(len(wait.remote), 'rank')} on other hosts not compared"
     return "flight recorder" if recorded else "stacks"
 
 
 def _culprits(verdict: HangVerdict) -> Iterator[Culprit]:
-    ranks = verdict.job.ranks
+    ranks = verdict.job.processes
     # Not by pid, which ranks on different hosts can share.
     calls = {id(ranks[index]): wait.entry for index, wait in verdict.waits.items()}
     calls |= {id(ranks[index]): entry for index, entry in verdict.calls.items()}
@@ -184,8 +183,9 @@ def _explaining_line(
     if verdict.branches and entry is not None:
         first = verdict.branches[0]
         return first.line if entry.frames == verdict.calls[first.index].frames else None
-    link = rank.obstacle
-    return link.holder.frame if link and link.kind is Blocker.WORKER and link.holder else None
+    helpers = takewhile(lambda link: link.kind in (Blocker.WORKER, Blocker.TASK), rank.obstacles)
+    lines = [link.holder.frame for link in helpers if link.holder and link.holder.frame]
+    return next((line for line in reversed(lines) if not is_stdlib(line.file or "")), None)
 
 
 def _rows(verdict: HangVerdict) -> tuple[RankRow, ...]:

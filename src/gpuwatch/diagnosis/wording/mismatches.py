@@ -45,6 +45,12 @@ def mismatch_words(reason: Reason, verdict: HangVerdict) -> Words:
     if failed is not None and failed.thrown is not None:
         text = f"{names([failed])} raised {failed.thrown}, and in the clean-up {alone}"
         return Words(text, the_cause(failed.thrown))
+    if verdict.thread is not None:
+        return Words(
+            f"two threads share a group, and {text}",
+            f"A background thread, from {verdict.thread}, uses the same group as the main "
+            "one, so the calls come in another order on each rank. Give it a group of its own.",
+        )
     told = (swallowed(reason, verdict), _parting(verdict), rule)
     return Words(text, " ".join(filter(None, told)))
 

@@ -1,74 +1,76 @@
-"""Why a rank stands still: its exception, and the chain of what it waits for."""
+"""Why a process stands still: its exception, and the chain of what it waits for."""
 
 import os
-from collections.abc import Sequence
-from typing import assert_never
+from collections.abc import Iterator, Sequence
 
-from gpuwatch.diagnosis.hangs.obstacles import spin_of
 from gpuwatch.diagnosis.wording.phrases import Words, names
-from gpuwatch.model.incidents import BlockedOn
+from gpuwatch.model.incidents import BlockedOn, ChainRow
 from gpuwatch.model.jobs import JobState, RankState
-from gpuwatch.model.obstacles import Blocker, Obstacle, Party, Thrown
+from gpuwatch.model.known import filled
+from gpuwatch.model.obstacles import WITHIN_PROGRAM, Blocker, Obstacle, Party, Thrown
 from gpuwatch.model.stacks import is_stdlib
 from gpuwatch.model.text import duration
 
-_SAY_LITTLE = (Blocker.SLEEP, Blocker.SIGNAL, Blocker.LOCK, Blocker.OTHER)
-_PLURALS = {"is": "are", "has": "have"}
-
-
-def chain_of(rank: RankState) -> Sequence[Obstacle]:
-    """Without a spin that may be work, and without a guess that leads to a sleeper."""
-    links = rank.obstacles
-    if links and links[0].kind is Blocker.SPIN and spin_of(rank) is None:
-        return ()
-    if len(links) > 1 and links[-2].presumed and links[-1].kind is Blocker.SLEEP:
-        return links[:-1]
-    return links
+_PLURALS = {"is": "are", "has": "have", "goes": "go"}
+_VERBS = (*_PLURALS, "waits", "awaits", "holds", "polls", "spins", "sits", "sleeps", "needs")
 
 
 def blocked_on(rank: RankState, job: JobState) -> BlockedOn | None:
-    if rank.death is not None or not (links := chain_of(rank)):
+    if rank.death is not None or (first := rank.obstacle) is None:
         return None
-    first = links[0]
     holder = None if first.presumed or not first.holder else _party(first.holder, rank, job)
-    return BlockedOn(first.kind.value, first.target, holder)
+    return BlockedOn(first.kind.value, first.target, first.ended.name if first.ended else holder)
 
 
-def why(ranks: Sequence[RankState], job: JobState, fallback: Words) -> Words:
-    """The text is a predicate for the first rank. `fallback` stands where little is known."""
-    rank = ranks[0]
-    links, thrown = chain_of(rank), rank.thrown
-    waiters = [rank.pid, *(link.holder.pid if link.holder else 0 for link in links)]
-    clauses = [_clause(link, pid, rank, job) for link, pid in zip(links, waiters, strict=False)]
-    telling = [link for link in links if link.kind not in _SAY_LITTLE or link.holder_gone]
-    told = []
-    for link, following in zip(links, clauses[1:], strict=False):
-        if link.holder is not None:
-            party = _party(link.holder, rank, job, placed=link.presumed)
-            told.append(
-                f"Beside it, {party} {following}." if link.presumed else _sentence(party, following)
-            )
-    remedy = next(filter(None, (_remedy(link, links, job) for link in reversed(telling))), "")
-    if any(link.kind is Blocker.LOCK for link in links[1:2]) and links[0].kind is Blocker.LOCK:
-        remedy = "Threads that take the same locks must take them in the same order."
+def _clauses(rank: RankState, job: JobState) -> list[str]:
+    waiters = [rank.pid, *(link.holder.pid if link.holder else 0 for link in rank.obstacles)]
+    return [
+        _clause(link, pid, rank, job) for link, pid in zip(rank.obstacles, waiters, strict=False)
+    ]
+
+
+def chain_rows(rank: RankState, job: JobState) -> Iterator[ChainRow]:
+    for link, clause in zip(rank.obstacles, [*_clauses(rank, job)[1:], ""], strict=False):
+        if (holder := link.holder) and not link.closes_cycle and not link.presumed:
+            yield ChainRow(_party(holder, rank, job, placed=False), clause, holder.frame)
+        if link.ended and link.ended.frame:
+            yield ChainRow(link.ended.name, f"ended: {link.ended.cause}", link.ended.frame)
+
+
+def why(rank: RankState, job: JobState, advice: str = "") -> Words:
+    """The text is a predicate. `advice` stands where the chain gives none."""
+    links, thrown, clauses = rank.obstacles, rank.thrown, _clauses(rank, job)
+    leads_on = len(links) > 1 and links[0].kind in (Blocker.WORKER, Blocker.TASK)
+    if leads_on:
+        clauses[0] += f", which {clauses[1]}"
+    told = [
+        f"Beside it, {_party(link.holder, rank, job)} {following}."
+        if link.presumed
+        else _sentence(_party(link.holder, rank, job, placed=False), following)
+        for link, following in list(zip(links, clauses[1:], strict=False))[leads_on:]
+        if link.holder is not None
+    ]
+    remedy = next(filter(None, (_remedy(link, links, job) for link in reversed(links))), "")
     if thrown is not None and (thrown.uncaught or thrown.in_cleanup):
         stuck = "can't exit" if thrown.uncaught else "is stuck in the clean-up"
-        cause = the_cause(thrown)
         inside = [f"is in {rank.call.op}"] if rank.call else []
         waits = [f"{_at(rank)} {clause}." for clause in clauses[:1] or inside]
-        return Words(
-            f"raised {thrown} and {stuck}", " ".join([cause, *waits, *told, remedy]).strip()
+        advice = " ".join([the_cause(thrown), *waits, *told, remedy])
+        return Words(f"raised {thrown} and {stuck}", advice.strip())
+    told += [f"It is handling {thrown}, raised at {thrown.frame}."] if thrown else []
+    text = clauses[0] if clauses else "is idle"
+    if (holder := rank.gil_holder) and not (links and links[0].kind is Blocker.GIL):
+        text = f"holds the GIL and {text}"
+        remedy = remedy or (
+            f"Thread {holder.tid} is blocked holding the GIL, so no other Python thread can run. "
+            "Release the GIL around that call, or give it a timeout."
         )
-    handling = [f"It is handling {thrown}, raised at {thrown.frame}."] if thrown else []
-    if not telling or telling[0] is not links[0]:
-        first = [f"{_at(rank)} {clause}." for clause in clauses[:1]]
-        return Words(
-            fallback.text, " ".join([*first, *told, *handling, remedy or fallback.advice]).strip()
+    elif not links and (rank.state == "disk-sleep" or not rank.readable):
+        text, remedy = (
+            "is blocked in the kernel (D state)",
+            "Check its storage or device, and dmesg.",
         )
-    holds = "holds the GIL and " if rank.gil_holder and links[0].kind is not Blocker.GIL else ""
-    return Words(
-        holds + clauses[0], " ".join([*told, *handling, remedy or fallback.advice]).strip()
-    )
+    return Words(text, " ".join([*told, remedy or advice]).strip())
 
 
 def _at(rank: RankState) -> str:
@@ -88,15 +90,14 @@ def said_of(ranks: Sequence[RankState], predicate: str) -> str:
         return f"{names(alike)} {predicate}"
     words = predicate.split(" ")
     for at in (0, *(i + 1 for i, word in enumerate(words[:-1]) if word == "and")):
-        if words[at] in ("is", "has", "waits", "holds", "polls", "spins", "sits", "goes"):
-            words[at] = _PLURALS.get(words[at], words[at].replace("goes", "go").removesuffix("s"))
+        if words[at] in _VERBS:
+            words[at] = _PLURALS.get(words[at], words[at].removesuffix("s"))
     return f"{names(alike)} {' '.join(words)}"
 
 
 def _gist(rank: RankState) -> object:
-    first = next((link for link in chain_of(rank)[:1] if link.kind not in _SAY_LITTLE), None)
+    first, thrown = rank.obstacle, rank.thrown
     shared = first and (first.kind, _shown(first.target), first.holder and first.holder.frame)
-    thrown = rank.thrown
     return shared, thrown and (thrown.uncaught or thrown.in_cleanup) and str(thrown)
 
 
@@ -111,73 +112,79 @@ def _sentence(subject: str, predicate: str) -> str:
 
 def _party(party: Party, rank: RankState, job: JobState, *, placed: bool = True) -> str:
     own = next((r for r in job.ranks if (r.pid, r.host) == (party.pid, rank.host)), None)
-    if party.tid is not None:
+    if party.task is not None:
+        name = f"task {party.task}"
+    elif party.tid is not None:
         name = f"thread {party.tid}" + (f" ({party.thread})" if party.thread else "")
         name = "the main thread" if party.tid == party.pid else name
     elif own is not None and not job.solo:
         return names([own])
     else:
-        name = f"pid {party.pid} ({party.program}{', stopped' * party.stopped})"
+        state = ", stopped" if party.stopped else ", at work" * party.working
+        name = f"pid {party.pid} ({party.program}{state})"
     placed = placed and party.frame is not None and not is_stdlib(party.frame.file or "")
     return f"{name} at {party.frame}" if placed else name
 
 
 def _clause(link: Obstacle, waiter: int, rank: RankState, job: JobState) -> str:
-    holder = _party(link.holder, rank, job) if link.holder else None
-    target = _shown(link.target)
+    party, target = None if link.presumed else link.holder, _shown(link.target)
+    holder = _party(party, rank, job) if party else None
     match link.kind:
-        case Blocker.FILE_LOCK:
-            return f"waits for the lock on {target}, held by {holder or 'no process in view'}"
-        case Blocker.LOCK_FILE:
-            nobody = "which nobody on this host holds"
-            return f"polls the lock file {target}, " + (f"held by {holder}" if holder else nobody)
-        case Blocker.MISSING_FILE:
-            return f"polls for {target}, which does not exist"
+        case Blocker.PIPE:
+            itself = party is not None and party.pid == waiter
+            text = _on_pipe(link, "another thread of the same process" if itself else holder)
+        case Blocker.SOCKET:
+            text = _on_socket(link, holder)
         case Blocker.FILE:
             verb = "write" if link.writing else "read"
-            return f"waits to {verb} {target}, on the mount {link.mount}"
-        case Blocker.PIPE if link.holder and link.holder.pid == waiter:
-            return _on_pipe(link, "another thread of the same process")
-        case Blocker.PIPE:
-            return _on_pipe(link, holder)
-        case Blocker.SOCKET:
-            return _on_socket(link, holder)
-        case Blocker.TERMINAL if link.writing:
-            return f"waits to write to its terminal, {target}"
+            text = f"waits to {verb} {target}, on the mount {link.mount}"
         case Blocker.TERMINAL:
-            return f"waits for input at its terminal, {target}"
-        case Blocker.DEBUGGER:
-            return "sits at a debugger's prompt"
-        case Blocker.CHILD:
-            return f"waits for its child, {holder}" if holder else "waits for a child"
-        case Blocker.WORKER if link.holder:
-            place = f" at {link.holder.frame}" if link.holder.frame else ""
-            return f"waits for its DataLoader worker (pid {link.holder.pid}){place}"
-        case Blocker.WORKER:
-            return "waits for its DataLoader, though no worker is fetching"
-        case Blocker.THREAD:
-            return f"waits for {holder} to end"
-        case Blocker.MUTEX if link.holder:
-            return f"waits for a mutex, held by {holder}"
-        case Blocker.MUTEX:
+            text = (
+                f"waits {'to write to' if link.writing else 'for input at'} its terminal, {target}"
+            )
+        case Blocker.MUTEX if link.holder_gone:
             gone = "did not survive the fork" if link.forked else "has ended"
-            return f"waits for a mutex whose owner {gone}"
-        case Blocker.GIL:
-            return "needs the GIL"
+            text = f"waits for a mutex whose owner {gone}"
         case Blocker.LOCK if link.holder_gone:
-            return "waits for a lock that no thread of this forked process can release"
-        case Blocker.LOCK:
-            return "waits for a lock"
-        case Blocker.SIGNAL | Blocker.OTHER:
-            return f"waits in {target}"
+            text = "waits for a lock that no thread of this forked process can release"
+        case Blocker.LOCK if party and link.closes_cycle and link is rank.obstacle:
+            text = f"waits for a lock that the same thread already holds, at {party.frame}"
         case Blocker.SPIN if link.stirs:
-            return "has been in one native call, with no I/O and no new memory"
-        case Blocker.SPIN:
-            return "spins in native code"
-        case Blocker.SLEEP:
-            return "sleeps"
-        case _:
-            assert_never(link.kind)
+            text = "has been in one native call, with no I/O and no new memory"
+        case kind:
+            facts = {"target": target, "holder": holder}
+            text = filled(
+                _CLAUSES[kind][holder is None and len(_CLAUSES[kind]) > 1],
+                {k: v for k, v in facts.items() if v},
+            )
+    if link.ended is not None:
+        return f"{text}, but its {link.ended.name} has died: {link.ended.cause}"
+    return text
+
+
+# With a holder, and then without one. {name?text} is left out if that fact is not known.
+_CLAUSES = {
+    Blocker.FILE_LOCK: ("waits for the lock on {target}{holder?, held by %}",),
+    Blocker.DATABASE: ("waits for the database {target}{holder?, locked by %}",),
+    Blocker.LOCK_FILE: (
+        "polls the lock file {target}, held by {holder}",
+        "polls the lock file {target}, which nobody on this host holds",
+    ),
+    Blocker.MISSING_FILE: ("polls for {target}, which does not exist",),
+    Blocker.STORE_KEY: ("waits for a key in the store{target?, %}",),
+    Blocker.DEBUGGER: ("sits at a debugger's prompt",),
+    Blocker.CHILD: ("waits for its child, {holder}", "waits for a child"),
+    Blocker.WORKER: ("waits for its {target?% }worker, {holder}", "waits for its {target}"),
+    Blocker.TASK: ("awaits {target?% }in {holder}",),
+    Blocker.THREAD: ("waits for {holder} to end", "waits for a thread to end"),
+    Blocker.MUTEX: ("waits for a mutex{holder?, held by %}",),
+    Blocker.GIL: ("needs the GIL",),
+    Blocker.LOCK: ("waits for a lock{target? (%)}{holder?, held by %}",),
+    Blocker.SIGNAL: ("waits in {target}",),
+    Blocker.OTHER: ("waits in {target}",),
+    Blocker.SPIN: ("spins in native code",),
+    Blocker.SLEEP: ("sleeps",),
+}
 
 
 def _on_pipe(link: Obstacle, holder: str | None) -> str:
@@ -207,11 +214,16 @@ def _on_socket(link: Obstacle, holder: str | None) -> str:
 
 def _remedy(link: Obstacle, links: Sequence[Obstacle], job: JobState) -> str:
     """Empty for a link that is only on the way, where an earlier one says what to do."""
-    in_family = all(each.kind in _FAMILY or each.presumed for each in links[: links.index(link)])
+    in_family = all(x.kind in WITHIN_PROGRAM or x.presumed for x in links[: links.index(link)])
     if link.holder and link.holder.stopped:
         return f"Resume it with `kill -CONT {link.holder.pid}`."
+    if link.holder and link.holder.working and link.kind not in WITHIN_PROGRAM:
+        return "Nothing to do if that work ends in time."
     if not in_family:
         return ""  # what holds up another program is that program's affair
+    if link.ended is not None:
+        place = f"See {link.ended.frame}. " * (link.ended.frame is not None)
+        return place + _AFTER_A_DEATH.get(link.kind, _HAND_OVER)
     if link.kind is Blocker.LOCK_FILE:
         return _about_lock_file(link)
     if link.holder_gone and link.forked:
@@ -219,17 +231,14 @@ def _remedy(link: Obstacle, links: Sequence[Obstacle], job: JobState) -> str:
             "A lock that another thread holds during a fork stays locked in the child. Start "
             'workers before threads, or with multiprocessing_context="spawn".'
         )
-    if link.kind is Blocker.GIL:
-        return "The call that keeps the GIL must release it before it waits."
-    if link.kind is Blocker.MUTEX and link.closes_cycle:
-        return "Threads that take the same mutexes must take them in the same order."
+    if link.kind is Blocker.LOCK and link.closes_cycle and link is links[0]:
+        return "A signal handler or a finaliser must not take a lock that it may have interrupted."
+    if link.closes_cycle or [each.kind for each in links[:2]] == [Blocker.LOCK] * 2:
+        return _REMEDIES[Blocker.GIL] if link.kind is Blocker.GIL else _SAME_ORDER
     if link.kind is Blocker.TERMINAL and link.writing:
         return "Its output is held up. Press Ctrl-Q there, or check the connection to it."
-    if link.own_alarm:
-        return "Its tasks await only timers, threads or each other. Give those awaits a timeout."
-    if _asks_store(link, job):
-        return "That is the job's store, which answers once a key is set. Find who should set it."
-    return _REMEDIES.get(link.kind, "")
+    kind = Blocker.TASK if link.own_alarm else link.kind
+    return _REMEDIES.get(Blocker.STORE_KEY if _asks_store(link, job) else kind, "")
 
 
 def _asks_store(link: Obstacle, job: JobState) -> bool:
@@ -250,7 +259,12 @@ def _about_lock_file(link: Obstacle) -> str:
     return f"The file {age}{older}. If no process on another host holds it, delete it."
 
 
-_FAMILY = (Blocker.WORKER, Blocker.CHILD, Blocker.THREAD, Blocker.MUTEX, Blocker.GIL)
+_SAME_ORDER = "Threads that take the same locks must take them in the same order."
+_HAND_OVER = "Hand such a failure to the side that waits, or give the wait a timeout."
+_AFTER_A_DEATH = {
+    Blocker.WORKER: "Look for a crash or an out-of-memory kill. ProcessPoolExecutor would raise.",
+    Blocker.LOCK: "Whatever is ended while it holds a lock leaves it locked. Let it finish first.",
+}
 _REMEDIES = {
     Blocker.FILE_LOCK: "Let the holder finish, or end it. Deleting the file releases nothing.",
     Blocker.MISSING_FILE: "Check whatever should make that file, and that it uses the same path.",
@@ -260,7 +274,11 @@ _REMEDIES = {
     Blocker.TERMINAL: "Answer the prompt, or take it out: under a launcher nobody may see it.",
     Blocker.DEBUGGER: "Remove the breakpoint before that line, or set PYTHONBREAKPOINT=0.",
     Blocker.CHILD: "End that child, or give the call a timeout.",
-    Blocker.WORKER: "With `timeout` set, the DataLoader raises instead of waiting.",
+    Blocker.WORKER: "With `timeout` set, the call raises instead of waiting.",
+    Blocker.TASK: "Its tasks await only timers, threads or each other. Give that await a timeout.",
+    Blocker.STORE_KEY: "The job's store answers once the key is set. Find who should set it.",
+    Blocker.DATABASE: "Commit each transaction before waiting for another process.",
+    Blocker.GIL: "The call that keeps the GIL must release it before it waits.",
     Blocker.THREAD: "Tell that thread to stop first, or make it a daemon thread.",
     Blocker.MUTEX: "A mutex must be unlocked on every path, and not be held across a wait.",
     Blocker.SPIN: "`gpuwatch stacks` shows the native frames in which it spins.",

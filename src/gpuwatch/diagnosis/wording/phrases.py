@@ -23,7 +23,10 @@ def title(job: JobState) -> str:
 
 
 def names(ranks: Iterable[RankState]) -> str:
-    return who((rank.rank, rank.pid) for rank in ranks)
+    ranks = list(ranks)
+    parts = [f"its {each.role} (pid {each.pid})" for each in ranks if each.role]
+    members = [(each.rank, each.pid) for each in ranks if not each.role]
+    return " and ".join([who(members)] * (bool(members) or not parts) + parts)
 
 
 def numbered(ranks: Iterable[int | None]) -> str:

@@ -44,7 +44,8 @@ class Packer:
             None if job.spawning_at is None else self._age(job.spawning_at),
             pace,
             job.bare,
-            job.serves,
+            job.was_idle,
+            tuple(self._rank(parent, stacks) for parent in job.parents),
         )
 
     def _age(self, at: float) -> float:
@@ -99,8 +100,10 @@ class Packer:
             rank.traffic,
             (rank.gpu_mode, self._age(rank.gpu_mode_since or 0.0)) if rank.gpu_mode else None,
             None if rank.gpu_worked_at is None else self._age(rank.gpu_worked_at),
-            rank.rests,
-            rank.communicators,
+            communicators=rank.communicators,
+            role=rank.role,
+            has_optimizer=rank.has_optimizer,
+            stopped_alone=rank.stopped_alone,
         )
 
     def _frames(self, frames: Iterable[Frame]) -> tuple[int, ...]:
@@ -208,14 +211,21 @@ class Unpacker:
             on_gpu=rank.on_gpu,
             frozen_since=None if rank.frozen is None else NOW - rank.frozen,
             awaits_gpu=rank.awaits_gpu,
-            obstacles=rank.obstacles,
+            obstacles=tuple(
+                replace(link, for_requests=True)
+                if rank.rests or link.stage == "listening"
+                else link
+                for link in rank.obstacles
+            ),
             thrown=rank.thrown,
             adapters=rank.adapters,
             traffic=rank.traffic,
             gpu_mode=rank.gpu_mode[0] if rank.gpu_mode else None,
             gpu_mode_since=NOW - rank.gpu_mode[1] if rank.gpu_mode else None,
             gpu_worked_at=None if rank.gpu_worked is None else NOW - rank.gpu_worked,
-            rests=rank.rests,
+            role=rank.role,
+            has_optimizer=rank.has_optimizer,
+            stopped_alone=rank.stopped_alone,
             communicators=rank.communicators,
         )
 

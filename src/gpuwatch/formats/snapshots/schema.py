@@ -75,6 +75,7 @@ class StackCall(Struct, frozen=True, omit_defaults=True):
     group: str | None = None
     connecting: bool = False
     may_compute: bool = False
+    makes: tuple[str, tuple[Index, ...]] | None = None
 
 
 class Rank(Struct, frozen=True, omit_defaults=True):
@@ -105,8 +106,13 @@ class Rank(Struct, frozen=True, omit_defaults=True):
     traffic: int | None = None
     gpu_mode: tuple[GpuMode, Age] | None = None
     gpu_worked: Age | None = None
-    rests: bool = False
+    rests: bool = (
+        False  # only in earlier files, where obstacles do not say that it waits for requests
+    )
     communicators: tuple[Communicator, ...] = ()
+    role: str | None = None
+    has_optimizer: bool = False
+    stopped_alone: bool = False
 
 
 class JobPart(Masked, frozen=True, omit_defaults=True):
@@ -124,6 +130,7 @@ class JobPart(Masked, frozen=True, omit_defaults=True):
     pace: Pace = Pace()
     bare: bool = False
     serves: bool = False
+    parents: tuple[Rank, ...] = ()
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
@@ -163,7 +170,7 @@ def decode(raw: bytes, name: str = "it") -> Snapshot:
 
 
 def _is_sound(snapshot: Snapshot) -> bool:
-    ranks = [rank for job in snapshot.jobs for rank in job.ranks]
+    ranks = [rank for job in snapshot.jobs for rank in (*job.ranks, *job.parents)]
     users: list[Thread | CallShape] = [*snapshot.calls]
     for rank in ranks:
         users += (*rank.threads, *(thread for stack in rank.stacks for thread in stack.threads))

@@ -1,95 +1,124 @@
 """Follows a thread's wait from holder to holder."""
 
 import contextlib
-import struct
-import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from msgspec.structs import replace
 
-from gpuwatch.model.obstacles import Blocker, Obstacle
-from gpuwatch.model.stacks import is_stdlib
-from gpuwatch.sensors.blocking.children import wait_for_child, wait_for_worker
+from gpuwatch.model import frames
+from gpuwatch.model.obstacles import WITHIN_PROGRAM, Blocker, Obstacle
+from gpuwatch.sensors.blocking import ended
+from gpuwatch.sensors.blocking.children import wait_for_child
+from gpuwatch.sensors.blocking.databases import wait_for_database
+from gpuwatch.sensors.blocking.event_loops import wait_in_event_loop
 from gpuwatch.sensors.blocking.files import wait_on_file
-from gpuwatch.sensors.blocking.futexes import wait_on_futex, wants_gil
-from gpuwatch.sensors.blocking.polling import polled_file
+from gpuwatch.sensors.blocking.futexes import wait_for_gil, wait_on_futex, wants_gil
+from gpuwatch.sensors.blocking.locks import wait_on_lock
+from gpuwatch.sensors.blocking.polling import wait_in_polling_loop
+from gpuwatch.sensors.blocking.queues import wait_on_queue
+from gpuwatch.sensors.blocking.sleeps import wait_in_sleep
+from gpuwatch.sensors.blocking.store import wait_for_key
 from gpuwatch.sensors.blocking.subjects import Step, Thread
+from gpuwatch.sensors.blocking.workers import wait_for_worker
 from gpuwatch.system.memory import UnreadableError
 from gpuwatch.system.procfs import Syscall
 
 _LONGEST, _MOST_THREADS = 8, 64
-_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/")
-_SLEEPS = ("nanosleep", "clock_nanosleep")
-_UNTIL = 1  # TIMER_ABSTIME
 _OWNERLESS = (Blocker.LOCK, Blocker.SIGNAL, Blocker.SPIN)
-_HELD_BY_THREADS = (Blocker.GIL, Blocker.MUTEX, Blocker.THREAD, *_OWNERLESS)
+_HELD_BY_THREADS = (Blocker.GIL, Blocker.MUTEX, Blocker.THREAD, Blocker.WORKER, *_OWNERLESS)
+# A server's main thread often waits in one of these while another thread takes the requests.
+_PARKING = (Blocker.SIGNAL, Blocker.SLEEP, Blocker.TASK, Blocker.OTHER)
 
 
-def follow(thread: Thread, ranks: Collection[int], spin: Obstacle | None) -> Iterator[Obstacle]:
+def _at_a_prompt(thread: Thread, _: Syscall) -> Step | None:
+    return Step(Obstacle(Blocker.DEBUGGER)) if frames.shows("debugs", thread.frames) else None
+
+
+# The ways in which a thread can wait. The first that fits is taken, so the general ones come last.
+_WAYS: tuple[Callable[[Thread, Syscall], Step | None], ...] = (
+    *(wait_for_gil, _at_a_prompt, wait_for_worker, wait_in_event_loop, wait_for_child),
+    *(wait_on_queue, wait_for_key, wait_on_lock, wait_for_database, wait_in_polling_loop),
+    *(wait_in_sleep, wait_on_file, wait_on_futex),
+)
+
+
+def follow(
+    thread: Thread, ranks: Collection[int], spin_of: Callable[[Thread], Obstacle | None]
+) -> Iterator[Obstacle]:
     """It ends at another of the `ranks`, whose own wait is known, and at another user's process."""
-    origin, seen = thread.process.pid, {thread.tid}
-    step = Step(spin) if spin else next_step(thread)
-    while step is not None and len(seen) <= _LONGEST:
-        obstacle, holder = step
-        if holder is None and obstacle.kind in _OWNERLESS and not obstacle.holder_gone:
-            holder = _likeliest_holder(thread, obstacle, seen)
-            obstacle = replace(obstacle, presumed=holder is not None)
-        if obstacle.kind is Blocker.SIGNAL and not obstacle.timed and not thread.others():
-            in_threading = thread.py_frames[0].code.file.endswith("/threading.py")
-            obstacle = replace(obstacle, nobody_left=in_threading)
-        own_pipe = obstacle.kind is Blocker.PIPE and holder == thread.process.main
-        if own_pipe or (holder is None and obstacle.kind is Blocker.SIGNAL):
-            obstacle = replace(obstacle, timed=obstacle.timed or _another_may_wake(thread))
+    origin, seen, own = thread.process.pid, set[int](), True
+    while len(seen) < _LONGEST:
+        seen.add(thread.tid)
+        spin = spin_of(thread) if own else None
+        if (step := Step(spin) if spin else next_step(thread)) is None:
+            return
+        if step.through is not None:
+            yield step.through
+        obstacle, holder, held_at, _ = _completed(thread, step, seen)
         if holder is None:
             yield obstacle
             return
-        by_thread = obstacle.kind in _HELD_BY_THREADS
-        cycle = holder.tid in seen and (by_thread or holder.process is not thread.process)
-        yield replace(obstacle, holder=holder.party(as_thread=by_thread), closes_cycle=cycle)
         process = holder.process
-        if holder.tid in seen or not process.target or process.pid in set(ranks) - {origin}:
+        by_thread = obstacle.kind in _HELD_BY_THREADS and process is thread.process
+        cycle = holder.tid in seen and (by_thread or process is not thread.process)
+        party = holder.party(as_thread=by_thread)
+        party = replace(party, frame=held_at) if held_at else party
+        yield replace(obstacle, holder=party, closes_cycle=cycle)
+        is_other_rank = process.pid in ranks and process.pid != origin
+        if holder.tid in seen or not process.target or is_other_rank or party.stopped:
             return
-        seen.add(holder.tid)
-        thread, step = holder, next_step(holder)
+        thread, own = holder, own and obstacle.kind in WITHIN_PROGRAM
 
 
 def next_step(thread: Thread) -> Step | None:
     """None if it runs, or if what it waits for can't be read."""
-    with contextlib.suppress(OSError, UnreadableError):
-        if (call := thread.syscall()) is None:
-            return None
-        if wants_gil(thread, call):
-            return wait_on_futex(thread, call)
-        if any(part in (frame.file or "") for frame in thread.frames for part in _DEBUGGERS):
-            return Step(Obstacle(Blocker.DEBUGGER))
-        step = wait_for_worker(thread) or wait_for_child(thread, call) or wait_on_file(thread, call)
-        if step is None and call.name == "futex":
-            return wait_on_futex(thread, call)
-        if step is None and call.name in _SLEEPS:
-            step = Step(Obstacle(Blocker.SLEEP, timed=True, ends_in=_time_left(thread, call)))
-        if step is not None and step.obstacle.kind is Blocker.SLEEP:
+    try:
+        call = thread.syscall()
+    except OSError:
+        return None
+    if call is None:
+        return None
+    for way in _WAYS:
+        with contextlib.suppress(OSError, UnreadableError):
+            if step := way(thread, call):
+                return step
+    unknown = "a page fault" if call.number < 0 else f"system call {call.name or call.number}"
+    return Step(Obstacle(Blocker.OTHER, unknown, timed=True))
+
+
+def _completed(thread: Thread, step: Step, seen: Collection[int]) -> Step:
+    """Where a wait names no holder, the process's other threads show who could end it."""
+    link, holder = step.obstacle, step.holder
+    known = holder is not None or link.holder_gone or link.ended or link.for_requests
+    if link.kind in _OWNERLESS and not known:
+        if link.kind is not Blocker.SPIN:
             with contextlib.suppress(OSError, UnreadableError):
-                return polled_file(thread) or step
-        unknown = "a page fault" if call.number < 0 else f"system call {call.name or call.number}"
-        return step or Step(Obstacle(Blocker.OTHER, unknown, timed=True))
-    return None
-
-
-def _time_left(thread: Thread, call: Syscall) -> float | None:
-    """A sleep is given as a length or, as Python does, as the time at which it ends."""
-    clock, flags, address = call.arguments[:3]
-    if call.name == "nanosleep":
-        flags, address = 0, call.arguments[0]
-    with contextlib.suppress(OSError, OverflowError, UnreadableError):
-        (seconds,) = struct.unpack("<q", thread.process.read(address, 8))
-        return float(seconds + 1 - (time.clock_gettime(clock) if flags & _UNTIL else 0))
-    return None
-
-
-def _another_may_wake(thread: Thread) -> bool:
-    """Another of its threads runs, has a timer, or listens to the world outside."""
-    steps = map(next_step, thread.others()[:_MOST_THREADS])
-    return any(not s or s.obstacle.timed or s.obstacle.kind is Blocker.SOCKET for s in steps)
+                link = replace(link, ended=ended.feeder(thread, thread.py_frames, link.target))
+        holder = None if link.ended else _likeliest_holder(thread, link, seen)
+        in_threading = link.ended or any(
+            f.code.file.endswith("/threading.py") for f in thread.py_frames[:1]
+        )
+        alone = all(frames.shows("keeps_house", other.frames) for other in thread.others())
+        link = replace(link, presumed=holder is not None, nobody_left=bool(in_threading and alone))
+    if frames.shows("may_serve", frames.on_top(thread.frames)):
+        link = replace(link, for_requests=True)
+    own_pipe = link.kind is Blocker.PIPE and holder == thread.process.main
+    if link.kind in _PARKING or own_pipe:
+        others = [(other, next_step(other)) for other in thread.others()[:_MOST_THREADS]]
+        serves = any(
+            frames.shows("waits_for_requests", frames.on_top(other.frames))
+            or ((duty := frames.duty_of(other.frames)) is not None and duty.loop.name is None)
+            or (theirs is not None and theirs.obstacle.stage == "listening")
+            for other, theirs in others
+        )
+        wakes = any(
+            not s or s.obstacle.timed or s.obstacle.kind is Blocker.SOCKET for _, s in others
+        )
+        unheld = own_pipe or (holder is None and not link.nobody_left)
+        link = replace(
+            link, for_requests=link.for_requests or serves, timed=link.timed or (unheld and wakes)
+        )
+    return step._replace(obstacle=link, holder=holder)
 
 
 def _likeliest_holder(thread: Thread, obstacle: Obstacle, seen: Collection[int]) -> Thread | None:
@@ -98,11 +127,11 @@ def _likeliest_holder(thread: Thread, obstacle: Obstacle, seen: Collection[int])
     if thread.python and thread.python.holds_gil:
         others = thread.others()[:_MOST_THREADS]
         waiters = [other for other in others if wants_gil(other, other.syscall())]
-        return min(waiters, key=lambda other: not _runs_own_code(other), default=None)
+        return min(waiters, key=lambda other: not other.runs_own_code, default=None)
     if obstacle.kind is Blocker.SPIN:
         return None
     if process.python:
-        candidates = [other for other in thread.others() if _runs_own_code(other)]
+        candidates = [other for other in thread.others() if other.runs_own_code]
     else:
         candidates = [Thread(process, tid) for tid in process.tids.values()]
 
@@ -114,14 +143,3 @@ def _likeliest_holder(thread: Thread, obstacle: Obstacle, seen: Collection[int])
 
     fresh = [other for other in candidates if other.tid not in seen][:_MOST_THREADS]
     return max(fresh, key=promise, default=None)
-
-
-def _runs_own_code(thread: Thread) -> bool:
-    """The threads that libraries keep for their own ends wait all the time, and say nothing."""
-    frames = thread.frames
-    has_task = thread.frame_in("/futures/thread.py", "run") or (
-        (running := thread.frame_in("/threading.py", "run"))
-        and "interval" in thread.self_of(running)
-    )
-    own = (f for f in frames if not is_stdlib(f.file or "") and "-packages/" not in (f.file or ""))
-    return bool(has_task or any(own))

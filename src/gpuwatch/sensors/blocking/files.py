@@ -38,18 +38,7 @@ def wait_on_file(thread: Thread, call: Syscall) -> Step | None:
         return _on_descriptor(process, opened, writing=call.name in (*_WRITES, *_FLUSHES))
     if call.name in (*_BY_PATH, *_BY_PATH_AT):
         return _on_path(process, call)
-    step = _among_several(process, call)
-    nameless = step and step.obstacle.kind is Blocker.SOCKET and not step.obstacle.target
-    if step and nameless and _is_in_loop(thread):
-        return Step(replace(step.obstacle, own_alarm=True))
-    return step
-
-
-def _is_in_loop(thread: Thread) -> bool:
-    """In the loop's own wait, not in a blocking call that one of its tasks made."""
-    return any(
-        (frame.file or "").endswith("/asyncio/base_events.py") for frame in thread.frames[:2]
-    )
+    return _among_several(process, call)
 
 
 def _as_int(word: int) -> int:
@@ -58,7 +47,7 @@ def _as_int(word: int) -> int:
 
 def lock_holder(process: Process, path: str, inode: int) -> Thread | None:
     """A lock lives on in the children of the process that took it, and inodes repeat on mounts."""
-    if not (takers := descriptors.lock_holders(inode)):
+    if not (takers := [lock.pid for lock in descriptors.locks() if lock.inode == inode]):
         return None
     pids = dict.fromkeys([*takers, *process.host.nearest_first(process.pid), process.pid])
     named = (each for each in descriptors.openers(path, pids) if "\nlock:" in each.info())
@@ -89,15 +78,20 @@ def _on_pipe(process: Process, opened: Descriptor, *, writing: bool, timed: bool
     holder = process.host.first_of(e.pid for e in ends if e.is_open_for(writing=not writing))
     streams = ("standard input", "standard output", "standard error")
     name = streams[opened.fd] if opened.fd < len(streams) else opened.link
-    return Step(Obstacle(Blocker.PIPE, name, writing=writing, timed=timed), holder)
+    is_fed = opened.fd == 0 and not writing
+    return Step(
+        Obstacle(Blocker.PIPE, name, writing=writing, timed=timed, for_requests=is_fed), holder
+    )
 
 
 def _on_socket(process: Process, inode: int, *, writing: bool, timed: bool) -> Step:
-    table = sockets.sockets(process.pid)
+    table = process.sockets
     if (own := next((each for each in table if each.inode == inode), None)) is None:
         return Step(Obstacle(Blocker.SOCKET, writing=writing, timed=timed))
-    if own.state == sockets.LISTENING or not own.remote.port:
-        return Step(Obstacle(Blocker.SOCKET, str(own.local), stage="listening", timed=timed))
+    ports = {each.local.port for each in table if each.state == sockets.LISTENING}
+    if not own.remote.port or (own.local.port in ports and not writing):  # or a client's connection
+        link = Obstacle(Blocker.SOCKET, str(own.local), stage="listening", timed=timed)
+        return Step(replace(link, for_requests=True))
     other = next((s for s in table if (s.local, s.remote) == (own.remote, own.local)), None)
     stage = "connecting" if own.state == sockets.CONNECTING else None
     if other is not None and not other.inode:
@@ -130,21 +124,20 @@ def _on_path(process: Process, call: Syscall) -> Step | None:
 
 
 def _among_several(process: Process, call: Syscall) -> Step | None:
-    """poll, select and epoll. With many descriptors it is a server, and none is the reason."""
+    """poll, select and epoll. A thread that listens for clients is waiting for those."""
     if call.name not in ("poll", "ppoll", "select", "pselect", "epoll_wait", "epoll_pwait"):
         return None
     watched, timeout = list(_watched(process, call)), _timeout(process, call)
-    if not watched and timeout is not None:
-        return Step(Obstacle(Blocker.SLEEP, timed=True))  # Python's sleep, up to 3.10
     steps = []
-    for fd, writing in watched if len(watched) <= _MOST_WATCHED else ():
+    # A server opens its listening socket before any connection.
+    for fd, writing in sorted(watched)[:_MOST_WATCHED]:
         opened = descriptors.descriptor(process.pid, fd)
         timed = timeout is not None and (timeout < _SOON or not opened.link.startswith("socket:"))
         step = _on_descriptor(process, opened, writing=writing, timed=timed)
         # An event loop wakes itself through a socket that has no name.
         if step and (step.obstacle.target or len(watched) == 1):
             steps.append(step)
-    return min(steps, key=lambda step: step.obstacle.stage == "listening", default=None)
+    return max(steps, key=lambda step: step.obstacle.stage == "listening", default=None)
 
 
 def _watched(process: Process, call: Syscall) -> Iterator[tuple[int, bool]]:

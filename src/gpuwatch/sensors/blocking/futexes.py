@@ -1,4 +1,4 @@
-"""Waits for another thread of the same process: the GIL, mutexes, joins and Python's own locks."""
+"""Waits for another thread of the same process: the GIL, mutexes, joins, events and queues."""
 
 import struct
 
@@ -17,12 +17,16 @@ _SIGNALLING = ("/threading.py", "/queue.py", "/futures/_base.py", "/multiprocess
 _MOST_THREADS = 256
 
 
-def wait_on_futex(thread: Thread, call: Syscall) -> Step:
+def wait_for_gil(thread: Thread, call: Syscall) -> Step | None:
+    holders = (other for other in thread.others() if other.python and other.python.holds_gil)
+    return Step(Obstacle(Blocker.GIL), next(holders, None)) if wants_gil(thread, call) else None
+
+
+def wait_on_futex(thread: Thread, call: Syscall) -> Step | None:
+    if call.name != "futex":
+        return None
     process = thread.process
     address, operation, expected, timeout, *_ = call.arguments
-    if wants_gil(thread, call):
-        holders = (other for other in thread.others() if other.python and other.python.holds_gil)
-        return Step(Obstacle(Blocker.GIL), next(holders, None))
     timed, forked = bool(timeout), process.stat.forked
     word, _, owner, users, flags = struct.unpack("<5i", process.read(address, 20))
     if expected == word == _CONTENDED and owner > 0 and users > 0 and not flags & ~_MUTEX_FLAGS:

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import math
+import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from msgspec.structs import replace
@@ -17,6 +19,7 @@ from gpuwatch.sensors.blocking import chain
 from gpuwatch.sensors.blocking.spins import SpinWatch
 from gpuwatch.sensors.blocking.subjects import Host, Thread
 from gpuwatch.sensors.cpython import exceptions
+from gpuwatch.sensors.cpython.instances import attributes
 from gpuwatch.sensors.cpython.places import Unchanged
 from gpuwatch.sensors.jobs.job import secrets_of
 from gpuwatch.system import procfs
@@ -24,6 +27,7 @@ from gpuwatch.system.deadlines import Guard
 from gpuwatch.system.memory import UnreadableError
 
 _AGAIN_AFTER = 0.2, 5.0  # seconds: soon at first, then ever less often while nothing changes
+_OPTIMIZER = re.compile("Optim|Adam|SGD|RMSprop|Ada[a-z]|Lion|Lamb|LAMB|Muon|LBFGS")
 _WORKING = 0.03  # of one core
 
 
@@ -34,17 +38,25 @@ class Inspector:
 
     def keep(self, jobs: Sequence[JobState]) -> None:
         """Forgets the ranks that have moved on."""
-        current = {rank.pid: _stall_of(rank) for job in jobs for rank in job.live if rank.activity}
+        current = {
+            rank.pid: _stall_of(rank)
+            for job in jobs
+            for rank in job.processes
+            if rank.activity and not rank.death
+        }
         self._looks = {
             pid: looks for pid, looks in self._looks.items() if current.get(pid) == looks.stall
         }
 
-    def annotate(self, job: JobState, wanted: Collection[int]) -> JobState:
+    def annotate(
+        self, job: JobState, wanted: Collection[int], output: Callable[[], str]
+    ) -> JobState:
         """Looks at the `wanted` pids that are due. A rank keeps what was last found."""
         reads: dict[int, Callable[[], None]] = {}
-        pids = () if job.solo else [rank.pid for rank in job.live]
-        hosts = functools.cache(lambda: Host(job.live[0].pid))
-        for rank in job.live:
+        live = [*job.live, *job.parents]
+        pids = () if job.solo else [rank.pid for rank in live]
+        hosts = functools.cache(lambda: Host(live[0].pid, output))
+        for rank in live:
             if rank.pid in wanted and rank.activity and rank.readable:
                 looks = self._looks.setdefault(rank.pid, _Looks(_stall_of(rank)))
                 if looks.is_due(rank):
@@ -53,10 +65,9 @@ class Inspector:
             self._guard.run(reads)
         if hosts.cache_info().currsize:
             hosts().let_go()
-        if not any(rank.pid in self._looks for rank in job.live):
+        if not any(rank.pid in self._looks for rank in live):
             return job
-        ranks = (self._looks[r.pid].add_to(r) if r.pid in self._looks else r for r in job.ranks)
-        return replace(job, ranks=tuple(ranks))
+        return job.changed(lambda r: self._looks[r.pid].add_to(r) if r.pid in self._looks else r)
 
 
 def _stall_of(rank: RankState) -> float:
@@ -77,8 +88,10 @@ class _Looks:
         self._obstacles: tuple[Obstacle, ...] = ()
         self._thrown: Thrown | None = None
         self._modules: fsdp.Modules | None = None
-        self._spins, self._settled = SpinWatch(), Unchanged()
+        self._spins: dict[int, SpinWatch] = defaultdict(SpinWatch)  # by thread
+        self._settled, self._has_optimizer = Unchanged(), False
         self._cpu: dict[int, tuple[float, float]] = {}  # by pid: when it was read, and seconds
+        self._worked_at: dict[int, float] = {}
 
     def is_due(self, rank: RankState) -> bool:
         pause = min(max((self._at - self._settled.since) / 2, _AGAIN_AFTER[0]), _AGAIN_AFTER[1])
@@ -90,13 +103,19 @@ class _Looks:
         if _place_of(rank) != self._place:
             return rank
         entries = fsdp.named(rank.collectives, self._modules or {})
-        return replace(rank, obstacles=self._obstacles, thrown=self._thrown, collectives=entries)
+        return replace(
+            rank,
+            obstacles=self._obstacles,
+            thrown=self._thrown,
+            collectives=entries,
+            has_optimizer=self._has_optimizer,
+        )
 
     def take(self, hosts: Callable[[], Host], rank: RankState, ranks: Collection[int]) -> None:
         """A read that fails leaves nothing, so that the verdict rests on the other evidence."""
         obstacles, thrown, now = [], None, time.monotonic()
-        if _place_of(rank) != self._place:
-            self._obstacles, self._spins = (), SpinWatch()
+        if moved := _place_of(rank) != self._place:
+            self._obstacles, self._spins = (), defaultdict(SpinWatch)
         with contextlib.suppress(OSError, UnreadableError):
             process = hosts().process(rank.pid)
             lead = Thread(process, (rank.threads[0].tid if rank.threads else None) or rank.pid)
@@ -106,6 +125,8 @@ class _Looks:
                 self._modules = fsdp.modules_of(process.target, rank.collectives, lead.py_frames)
             if rank.call is None or rank.call.kind == "teardown":
                 obstacles = self._follow(lead, rank, ranks, now)
+            if moved and not self._has_optimizer:
+                self._has_optimizer = _has_optimizer(lead)
         self._obstacles, self._thrown = tuple(obstacles), thrown
         self._settled.see((_place_of(rank), [(o.kind, o.target) for o in obstacles]), now)
         self._at, self._place = now, _place_of(rank)
@@ -115,25 +136,38 @@ class _Looks:
     ) -> list[Obstacle]:
         if (holder := rank.gil_holder) is not None and holder.tid:
             lead = Thread(lead.process, holder.tid)  # no other thread can run until it does
-        found = list(chain.follow(lead, ranks, self._spins.look(lead, now)))
+        found = list(chain.follow(lead, ranks, lambda each: self._spins[each.tid].look(each, now)))
         if not found and lead.syscall() is None:  # it may just be between two of its waits
             return [link for link in self._obstacles if self._obstacles[0].kind is not Blocker.SPIN]
-        host = lead.process.host
+        host, own = lead.process.host, {rank.pid, *ranks}
         return [
-            replace(o, holder=replace(o.holder, working=self._is_working(host, o.holder, now)))
-            if o.holder and o.holder.pid != rank.pid and host.process(o.holder.pid).target
+            replace(o, holder=self._with_work(host, o.holder, own, now))
+            if o.holder and o.holder.pid not in own
             else o
             for o in found
         ]
 
-    def _is_working(self, host: Host, party: Party, now: float) -> bool:
-        stats = [host.stats[pid] for pid in host.family(party.pid) if pid in host.stats]
+    def _with_work(self, host: Host, party: Party, own: set[int], now: float) -> Party:
+        """The job's `own` processes don't count for a holder above them, such as its shell."""
+        stats = [host.stats[pid] for pid in host.family(party.pid, own) if pid in host.stats]
         cpu = sum(stat.cpu + stat.reaped_cpu for stat in stats)
         at, before = self._cpu.get(party.pid, (now, cpu))
         if now > at or party.pid not in self._cpu:
             self._cpu[party.pid] = now, cpu
         runs = any(stat.state == "R" for stat in stats)
-        return runs or cpu - before > max(_WORKING * (now - at), 2.5 / procfs.TICKS)
+        if runs or cpu - before > max(_WORKING * (now - at), 2.5 / procfs.TICKS):
+            self._worked_at[party.pid] = now
+        ago = now - self._worked_at[party.pid] if party.pid in self._worked_at else None
+        return replace(party, working=ago == 0, worked_ago=ago)
+
+
+def _has_optimizer(lead: Thread) -> bool:
+    python = lead.process.interpreter
+    return python is not None and any(
+        "param_groups" in attributes(python.objects, address)
+        for address, kind in lead.nearby(lead.py_frames)
+        if _OPTIMIZER.search(kind)
+    )
 
 
 def _thrown(lead: Thread, rank: RankState) -> Thrown | None:
@@ -142,5 +176,5 @@ def _thrown(lead: Thread, rank: RankState) -> Thrown | None:
         return None
     exiting = rank.call is not None and rank.call.is_exit
     found = exceptions.uncaught(target.python) if exiting else None
-    found = found or (lead.python and exceptions.handled(target.python, target.pid, lead.python))
+    found = found or (lead.python and exceptions.handled(target.python, lead.python))
     return found and replace(found, message=without_values(found.message, secrets_of(target.pid)))

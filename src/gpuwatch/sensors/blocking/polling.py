@@ -1,7 +1,6 @@
 """The file that a sleeping loop polls. The kernel shows only the sleep, so the loop is read."""
 
 import ast
-import contextlib
 import os
 import re
 import time
@@ -9,25 +8,28 @@ from collections.abc import Iterator
 
 from gpuwatch.model.obstacles import Blocker, Obstacle
 from gpuwatch.sensors.blocking.files import lock_holder
+from gpuwatch.sensors.blocking.scope import Scope
+from gpuwatch.sensors.blocking.sleeps import is_asleep
 from gpuwatch.sensors.blocking.subjects import Step, Thread
 from gpuwatch.sensors.cpython import source
 from gpuwatch.sensors.cpython.instances import attributes
 from gpuwatch.sensors.cpython.interpreter import Interpreter, PyFrame
 from gpuwatch.system import descriptors, procfs, userfiles
-from gpuwatch.system.memory import UnreadableError
 
 _TESTS = ("exists", "lexists", "isfile", "isdir", "is_file", "is_dir", "access", "stat")
 _ATTEMPTS = ("open", "mkdir", "makedirs", "touch", "load")
 _LOCK = re.compile(r"(?<![bcf])lock|flock|\.lck", re.I)  # not "block" or "clock"
 _LOCK_PATH = re.compile(r"_?lock_?(file|path|dir)\w*")
+_LOOP = re.compile(r"(while|for)\b")
 _FRAMES = 4  # a loop may sleep in a helper
 
 
-def polled_file(thread: Thread) -> Step | None:
-    if (python := thread.process.interpreter) is None:
+def wait_in_polling_loop(thread: Thread, call: procfs.Syscall) -> Step | None:
+    if (python := thread.process.interpreter) is None or not is_asleep(call):
         return None
     for frame in thread.py_frames[:_FRAMES]:
-        loop = source.enclosing_loop(thread.process.pid, frame)
+        loops = (text for text in source.statements(python, frame) if _LOOP.match(text))
+        loop = next(loops, "")
         if step := _of_loop(thread, python, frame, loop) or _of_lock_object(thread, python, frame):
             return step
         if loop and "/filelock/" not in frame.code.file:
@@ -36,13 +38,13 @@ def polled_file(thread: Thread) -> Step | None:
 
 
 def _of_loop(thread: Thread, python: Interpreter, frame: PyFrame, loop: str) -> Step | None:
+    tree = source.parsed(loop)
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
     try:
-        tree = ast.parse(loop[:8000])
-        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
         until_gone = _awaiting_removal(tree)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except RecursionError:
         return None
-    scope = _Scope(thread, python, frame)
+    scope = Scope(thread, python, frame)
     for call in calls:
         name = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
         if name in ("flock", "lockf") and (step := _locked_descriptor(thread)):
@@ -130,43 +132,3 @@ def _describe(thread: Thread, path: str, *, is_lock: bool, awaited: bool) -> Ste
         Blocker.LOCK_FILE, path, timed=True, holder_gone=gone, age=age, predates=age > uptime
     )
     return Step(lock, holder)
-
-
-class _Scope:
-    """Works out an expression that makes a path, from the values in a frame. It runs nothing."""
-
-    def __init__(self, thread: Thread, python: Interpreter, frame: PyFrame) -> None:
-        self._thread, self._python, self._frame = thread, python, frame
-
-    def text(self, node: ast.expr) -> str | None:
-        with contextlib.suppress(UnreadableError, RecursionError):
-            return self._text(node)
-        return None
-
-    def _text(self, node: ast.expr) -> str:
-        match node:
-            case ast.Constant(value=str(text)):
-                return text
-            case ast.JoinedStr(values=parts):
-                return "".join(map(self._text, parts))
-            case ast.FormattedValue(value=value, format_spec=None, conversion=-1):
-                return self._text(value)
-            case ast.BinOp(left=left, op=ast.Add(), right=right):
-                return self._text(left) + self._text(right)
-            case ast.BinOp(left=left, op=ast.Div(), right=right):
-                return os.path.join(self._text(left), self._text(right))
-            case ast.Call(func=function, args=[first, *rest]) if ast.unparse(function).endswith(
-                ("path.join", "osp.join", "Path", "str")
-            ):
-                return os.path.join(self._text(first), *map(self._text, rest))
-        if (found := self._thread.text(self._address(node))) is None:
-            raise UnreadableError("not a path")
-        return found
-
-    def _address(self, node: ast.expr) -> int:
-        match node:
-            case ast.Name(id=name):
-                return self._python.lookup(self._frame, name)
-            case ast.Attribute(value=owner, attr=name):
-                return attributes(self._python.objects, self._address(owner)).get(name, 0)
-        return 0

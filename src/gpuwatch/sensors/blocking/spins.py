@@ -26,7 +26,7 @@ class SpinWatch:
             return None
         counters = thread.tid, stat.faults, procfs.read(f"/proc/{pid}/task/{thread.tid}/io")
         self._counters.see(counters, now)
-        self._everything.see((counters, hash(stack)), now)
+        self._everything.see((counters, hash(stack), thread.frames), now)
         for seen in (self._everything, self._counters):
             if seen.samples >= min(self._looks, _LOOKS):
                 return Obstacle(Blocker.SPIN, age=now - seen.since, stirs=seen is self._counters)

@@ -4,25 +4,27 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuwatch.model.obstacles import Obstacle, Party
-from gpuwatch.model.stacks import Frame, user_frame
-from gpuwatch.sensors.cpython.instances import as_text, attributes, type_name
+from gpuwatch.model.stacks import Frame, is_stdlib, is_user_frame, user_frame
+from gpuwatch.sensors.cpython.instances import as_text, attributes, nearby, type_name
 from gpuwatch.sensors.cpython.interpreter import Interpreter, PyFrame, PyThread
 from gpuwatch.sensors.jobs.commands import short_name
 from gpuwatch.sensors.target import Target
-from gpuwatch.system import procfs
+from gpuwatch.system import procfs, sockets
 from gpuwatch.system.memory import UnreadableError
 
+_MOST_CHILDREN = 128
 _TRIES = 5  # a thread that wakes every few milliseconds is sometimes caught running
 
 
 class Host:
     """One look at the machine on behalf of one user, who may see only their own processes."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, output: Callable[[], str] = str) -> None:
+        self.output = functools.cache(output)  # the tail of the job's stderr
         self._owner = os.stat(f"/proc/{pid}").st_uid
         self._known: dict[int, Process] = {}
 
@@ -37,10 +39,10 @@ class Host:
     def children(self, pid: int) -> list[int]:
         return [child for child, stat in self.stats.items() if stat.parent == pid]
 
-    def family(self, pid: int) -> list[int]:
+    def family(self, pid: int, without: Collection[int] = ()) -> list[int]:
         found = [pid]
         for member in found:
-            found += self.children(member)
+            found += (child for child in self.children(member) if child not in without)
         return found
 
     def nearest_first(self, pid: int) -> list[int]:
@@ -52,6 +54,14 @@ class Host:
             own = os.stat(f"/proc/{pid}").st_uid == self._owner
             self._known[pid] = Process(self, procfs.stat(pid), own=own)
         return self._known[pid]
+
+    def sharing(self, path: str, pid: int) -> Iterator["Process"]:
+        """The user's processes that have a file mapped, beginning with `pid`."""
+        for other in (pid, *self.nearest_first(pid)):
+            with contextlib.suppress(OSError):
+                own = os.stat(f"/proc/{other}").st_uid == self._owner
+                if own and any(mapping.path == path for mapping in procfs.mappings(other)):
+                    yield self.process(other)
 
     def let_go(self) -> None:
         """Its processes refer back to it, which would keep their descriptors open."""
@@ -93,6 +103,15 @@ class Process:
         """Thread ids as it sees them, to those that we see."""
         return procfs.host_tids(self.pid)
 
+    @functools.cached_property
+    def sockets(self) -> list[sockets.Socket]:
+        return sockets.sockets(self.pid)
+
+    def children(self) -> list["Thread"]:
+        """The main threads of the processes below it."""
+        below = self.host.family(self.pid)[1 : _MOST_CHILDREN + 1]
+        return list(filter(None, (self.host.first_of([pid]) for pid in below)))
+
     def read(self, address: int, size: int) -> bytes:
         if self.target is None:
             raise UnreadableError("the process is off limits")
@@ -126,6 +145,23 @@ class Thread(NamedTuple):
     def frame_in(self, file: str, *functions: str) -> PyFrame | None:
         own = (f for f in self.py_frames if f.code.file.endswith(file))
         return next((frame for frame in own if frame.code.name in functions), None)
+
+    @property
+    def runs_own_code(self) -> bool:
+        """The threads that libraries keep for their own ends wait all the time, and say nothing."""
+        running = self.frame_in("/threading.py", "run")
+        has_task = self.frame_in("/futures/thread.py", "run") or "interval" in self.self_of(running)
+        return bool(has_task) or any(map(is_user_frame, self.frames))
+
+    def local(self, frame: PyFrame | None, name: str) -> int:
+        python = self.process.interpreter
+        return python.local(frame, name) if python and frame else 0
+
+    def nearby(self, frames: Sequence[PyFrame]) -> Iterator[tuple[int, str]]:
+        """The objects that the variables of the frames lead to, outside the standard library."""
+        if python := self.process.interpreter:
+            own = (frame for frame in frames if not is_stdlib(frame.code.file))
+            yield from nearby(python.objects, (v & ~3 for f in own for v in _variables(python, f)))
 
     def self_of(self, frame: PyFrame | None) -> dict[str, int]:
         """The attributes of the object whose method runs in the frame."""
@@ -166,8 +202,15 @@ class Thread(NamedTuple):
         )
 
 
+def _variables(python: Interpreter, frame: PyFrame) -> Iterable[int]:
+    in_module = frame.code.name == "<module>"
+    return python.variables(frame) if in_module else python.locals(frame).values()
+
+
 class Step(NamedTuple):
     """An obstacle that still lacks its holder's description, and that holder."""
 
     obstacle: Obstacle
     holder: Thread | None = None
+    held_at: Frame | None = None  # where it took hold, if that is not where it is now
+    through: Obstacle | None = None  # the link before this one: the task that awaits it

@@ -7,11 +7,12 @@ import struct
 from msgspec.structs import replace
 
 from gpuwatch.model.collectives import C10D_FILE
+from gpuwatch.model.frames import has_a_request
 from gpuwatch.model.jobs import EXIT_HOOK, Call, RankState
-from gpuwatch.model.stacks import is_stdlib, is_user_file
+from gpuwatch.model.stacks import is_stdlib, is_user_frame
 from gpuwatch.sensors import jax
 from gpuwatch.sensors.collectives.source import CollectiveSource, Sample
-from gpuwatch.sensors.cpython.instances import is_true
+from gpuwatch.sensors.cpython.instances import is_true, members
 from gpuwatch.sensors.cpython.interpreter import PyFrame, PyThread
 from gpuwatch.sensors.cpython.places import Places, own_frames
 from gpuwatch.sensors.target import Group, Target
@@ -50,11 +51,18 @@ class StackSource(CollectiveSource):
         )
         site = {(f.file, f.function) for f in newest.frames} if newest else set()
 
-        def claim(pair: tuple[PyThread, Call | None]) -> tuple[bool, int, bool, bool]:
+        def claim(pair: tuple[PyThread, Call | None]) -> tuple[bool, int, bool, bool, bool]:
             thread, call = pair
-            own = [f.frame for f in thread.frames if is_user_file(f.code.file)]
+            stack = [each.frame for each in thread.frames]
+            own = list(filter(is_user_frame, stack))
             shared = sum((f.file, f.function) in site for f in own)
-            return bool(call and call.certain), shared, bool(own), thread.tid == target.pid
+            return (
+                bool(call and call.certain),
+                shared,
+                bool(own),
+                has_a_request(stack),
+                thread.tid == target.pid,
+            )
 
         calls = ((thread, _call_of(target, thread)) for thread in threads)
         lead, call = max(calls, key=claim, default=(None, None))
@@ -77,7 +85,7 @@ class StackSource(CollectiveSource):
     def _polling(self, lead: PyThread, call: Call | None) -> Call | None:
         """A coroutine that awaits ucxx is resumed all the time, so it is often caught running."""
         if call is None:
-            place = self._places.of(self.target.python, own_frames(lead))
+            place = self._places.of(self.target.python, own_frames(lead.frames))
             if place == self._coroutine and self._yielded:
                 return _EVENT_LOOP
             self._coroutine, self._yielded = place, False
@@ -113,7 +121,8 @@ def _from_python(target: Target, thread: PyThread) -> Call | None:
     for frame in reversed(c10d):
         if frame.code.name in _RENDEZVOUS:
             connecting = _CONNECTING.fullmatch(innermost.code.name) is not None
-            return Call("rendezvous", frame.code.name, connecting=connecting)
+            makes = _new_group(target, c10d)
+            return Call("rendezvous", frame.code.name, connecting=connecting, makes=makes)
         if frame.code.name == "destroy_process_group":
             return Call("teardown", frame.code.name)
     if c10d and c10d[0] is innermost and (call := _communication(target, c10d)):
@@ -131,6 +140,18 @@ def _from_python(target: Target, thread: PyThread) -> Call | None:
     if target.has_library("libucxx") and _in_event_loop(thread):
         return _EVENT_LOOP
     return None
+
+
+def _new_group(target: Target, c10d: list[PyFrame]) -> tuple[str, tuple[int, ...]] | None:
+    """torch lists a group only once all of its ranks have come."""
+    frame = next((each for each in c10d if each.code.name == "_new_group_with_tag"), None)
+    if frame is None or (python := target.python) is None:
+        return None
+    own, objects = python.locals(frame), python.objects
+    if not own.get("group_name") or not own.get("ranks"):
+        return None
+    ranks = map(objects.small_int, members(objects, own["ranks"]))
+    return objects.text(own["group_name"]), tuple(rank for rank in ranks if rank is not None)
 
 
 def _communication(target: Target, c10d: list[PyFrame]) -> Call | None:

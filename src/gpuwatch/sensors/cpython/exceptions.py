@@ -1,5 +1,7 @@
 """The exception that a thread is handling, or that has ended the program."""
 
+from msgspec.structs import replace
+
 from gpuwatch.model.obstacles import Thrown
 from gpuwatch.model.stacks import Frame, is_stdlib, user_frame
 from gpuwatch.sensors.cpython import source
@@ -16,11 +18,16 @@ def uncaught(python: Interpreter) -> Thrown | None:
     error = python.module_global("sys", "last_value")
     if not is_exception(python.objects, error):
         return None
-    frame = user_frame(_traceback(python, error))
-    return Thrown(_name(python, error), _message(python, error), frame, uncaught=True)
+    return replace(described(python, error)[0], uncaught=True)
 
 
-def handled(python: Interpreter, pid: int, thread: PyThread) -> Thrown | None:
+def described(python: Interpreter, error: int) -> tuple[Thrown, list[Frame]]:
+    """An exception, and its traceback."""
+    frames = _traceback(python, error)
+    return Thrown(_name(python, error), _message(python, error), user_frame(frames)), frames
+
+
+def handled(python: Interpreter, thread: PyThread) -> Thrown | None:
     """The innermost one that the job's code, or a library's, has to do with."""
     memory, at = python.objects.memory, python.objects.layout
     item = memory.word(thread.state + at["thread_handling"])
@@ -34,7 +41,7 @@ def handled(python: Interpreter, pid: int, thread: PyThread) -> Thrown | None:
                 break
             frames = _traceback(python, error)
             if _name(python, error) not in _NO_ERRORS and not all(map(_is_internal, frames)):
-                cleaning = _is_cleaning_up(pid, thread, frames[-1])
+                cleaning = _is_cleaning_up(python, thread, frames[-1])
                 name, message = _name(python, error), _message(python, error)
                 return Thrown(name, message, user_frame(frames), in_cleanup=cleaning)
             error = memory.word(error + at["error_context"])
@@ -45,13 +52,13 @@ def _is_internal(frame: Frame) -> bool:
     return is_stdlib(frame.file or "")
 
 
-def _is_cleaning_up(pid: int, thread: PyThread, reached: Frame) -> bool:
+def _is_cleaning_up(python: Interpreter, thread: PyThread, reached: Frame) -> bool:
     """`reached` is the outermost frame of the traceback, in which the exception now is."""
     for each in thread.frames:
         if each.frame.function in _CLEANERS:
             return True
         if (each.frame.file, each.frame.function) == (reached.file, reached.function):
-            return source.is_in_finally(pid, each)
+            return any(text.startswith("finally") for text in source.statements(python, each))
     return False
 
 

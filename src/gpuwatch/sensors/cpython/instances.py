@@ -1,10 +1,14 @@
 """The types and attributes of objects in another process."""
 
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
 from gpuwatch.sensors.cpython.objects import Objects
 from gpuwatch.system.memory import UnreadableError
 
 _INLINE_VALUES, _MANAGED_DICT, _IS_EXCEPTION = 1 << 2, 1 << 4, 1 << 30  # a type's flags
-_MOST_ATTRIBUTES = 256
+_MOST_ATTRIBUTES, _MOST_MEMBERS, _MOST_NEARBY = 256, 1024, 1500
+_NOT_DATA = ("module", "function", "type", "ABCMeta", "Tensor", "Parameter", "str", "int")
 
 
 def _of_type(objects: Objects, address: int, member: str) -> int:
@@ -74,3 +78,46 @@ def as_text(objects: Objects, address: int) -> str | None:
     except UnreadableError:
         return None
     return max((text for text in texts if text.strip("/")), key=len, default=None)
+
+
+def members(objects: Objects, address: int) -> Sequence[int]:
+    """The first items of a list, a tuple or a set, or values of a dict. Empty for anything else."""
+    memory = objects.memory
+    match type_name(objects, address):
+        case "tuple":
+            return objects.items(address)
+        case "dict":
+            return [value for _, value in objects.dict_entries(address)[:_MOST_MEMBERS]]
+        case "list":
+            size, items = memory.words(address + 16, 2)
+            return memory.words(items, min(size, _MOST_MEMBERS))
+        case "set":
+            mask, table = memory.words(address + 32, 2)
+            return list(filter(None, memory.words(table, 2 * min(mask + 1, _MOST_MEMBERS))[::2]))
+    return ()
+
+
+def fields(objects: Objects, address: int) -> list[tuple[int, str]]:
+    """The words of an object that is written in C, each with its type if it points to an object."""
+    size = min(_of_type(objects, address, "type_size"), 512)
+    found = []
+    for word in objects.memory.words(address + 16, (size - 16) // 8):
+        try:
+            found.append((word, type_name(objects, word)))
+        except UnreadableError:
+            found.append((word, ""))
+    return found
+
+
+def nearby(objects: Objects, variables: Iterable[int]) -> Iterator[tuple[int, str]]:
+    """These objects, their members and attributes, and those of the latter, with their types."""
+    layer, seen = list(variables), set[int]()
+    for depth in range(3):
+        fresh = [each for each in dict.fromkeys(layer) if each and each not in seen]
+        layer = []
+        for address in fresh[: _MOST_NEARBY - len(seen)]:
+            seen.add(address)
+            with contextlib.suppress(UnreadableError):
+                yield address, (kind := type_name(objects, address))
+                if depth < 2 and kind not in _NOT_DATA:
+                    layer += members(objects, address)[:64] or attributes(objects, address).values()

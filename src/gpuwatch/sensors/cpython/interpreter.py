@@ -10,11 +10,13 @@ import json
 import os
 import re
 import struct
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuwatch.model.stacks import Frame
+from gpuwatch.sensors.cpython import cells
 from gpuwatch.sensors.cpython.objects import TYPES, Code, Objects
 from gpuwatch.system import elf, procfs
 from gpuwatch.system.memory import Block, Memory, UnreadableError
@@ -78,13 +80,15 @@ class Interpreter:
         self.library = library
         if (layout := _layouts().get(f"3.{minor}")) is None:
             raise UnsupportedPythonError("only Python 3.10 to 3.14 can be read")
-        self._pid, self._memory, self._minor = pid, memory, minor
+        self.pid, self._memory, self._minor = pid, memory, minor
         self._runtime = symbols["_PyRuntime"]
         published = {k: memory.word(self._runtime + at) for k, at in layout["published"].items()}
         if published.get("free_threaded"):
             raise UnsupportedPythonError("free-threaded Python can't be read")
         self._at = layout["fixed"] | published
         self.objects = Objects(memory, minor, self._at, symbols)
+        weak = weakref.proxy(self)  # a cycle would keep an ended process's descriptor open
+        self.objects.in_cell = lambda frame: cells.named(weak.objects, weak.module_global, frame)
         self._modules = 0
         self._namespaces: dict[str, int] = {}
         self._keys: dict[tuple[int, str], int] = {}
@@ -108,7 +112,7 @@ class Interpreter:
         gil = self.gil().start
         locked = gil and memory.read(gil + at["gil_locked"], 4) == b"\1\0\0\0"
         holder = memory.word(gil + at["gil_holder"]) if locked else 0
-        tids = procfs.host_tids(self._pid)
+        tids = procfs.host_tids(self.pid)
         found: list[PyThread] = []
         thread = memory.word(state + at["threads"])
         while thread and len(found) < _MAX_THREADS:
@@ -148,6 +152,17 @@ class Interpreter:
             pass  # the thread returned from the frame while it was being read
         return frames
 
+    def suspended(self, coroutine: int) -> tuple[PyFrame, int]:
+        """The frame of a coroutine that is not running, and what it awaits."""
+        memory, at = self._memory, self._at
+        address = coroutine + at["coroutine_frame"]
+        address = memory.word(address) if self._minor == 10 else address
+        block = Block(memory, address, memory.read(address, at["frame_locals"]))
+        top = block.word(at["frame_stack"]) if "frame_stack" in at else address + at["frame_locals"]
+        if "frame_depth" in at:
+            top += 8 * struct.unpack_from("<i", block.data, at["frame_depth"])[0]
+        return self._frame(address, block), memory.word(top - 8) & ~3
+
     def _frame(self, address: int, block: Block) -> PyFrame:
         at = self._at
         code_address = block.word(at["frame_code"]) & ~3  # 3.14 tags its references
@@ -174,7 +189,7 @@ class Interpreter:
     def locals(self, frame: PyFrame) -> dict[str, int]:
         """The addresses of a function's variables, those of its closure too."""
         memory, objects = self._memory, self.objects
-        names = objects.items(frame.code.local_names)
+        names = [name for part in frame.code.local_names for name in objects.items(part)]
         values = memory.words(frame.address + self._at["frame_locals"], len(names))
         found = {objects.text(name): value & ~3 for name, value in zip(names, values, strict=True)}
         return {

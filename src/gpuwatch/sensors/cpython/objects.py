@@ -1,7 +1,7 @@
 """Decodes strings, integers, dicts and code objects at given addresses."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpuwatch.model.stacks import Frame
@@ -11,6 +11,7 @@ from gpuwatch.system.memory import Block, Memory, UnreadableError
 TYPES = tuple(
     f"Py{name}_Type" for name in ("Unicode", "Bytes", "Long", "Tuple", "Dict", "Code", "Cell")
 )
+_NAMES = "code_local_names", "code_cells", "code_free"
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 _MAX_ITEMS, _MAX_NAMES = 1 << 17, 512
 
@@ -21,7 +22,7 @@ class Code(NamedTuple):
     first_line: int
     lines: bytes
     local_count: int
-    local_names: int  # this and the rest are the addresses of tuples
+    local_names: tuple[int, ...]  # this and the rest are the addresses of tuples
     names: int
     constants: int
 
@@ -34,6 +35,7 @@ class Objects:
         self._codes: dict[int, tuple[bytes, Code]] = {}
         self._frames: dict[tuple[Code, int], Frame] = {}
         self._identifiers: dict[Code, frozenset[str]] = {}
+        self.in_cell: Callable[[Frame], Frame | None] = lambda _: None
 
     def is_a(self, address: int, type_name: str) -> bool:
         raw = self.memory.read_some(address + 8, 8)
@@ -61,12 +63,16 @@ class Objects:
 
     def small_int(self, address: int) -> int | None:
         """A non-negative int below 2**30; None for anything else."""
+        number = self.signed_int(address)
+        return None if number is None or number < 0 else number
+
+    def signed_int(self, address: int) -> int | None:
         if not self.is_a(address, "PyLong_Type"):
             return None
-        tag, digit = struct.unpack("<qI", self.memory.read(address + 16, 12))
-        if self.minor >= 12:
-            tag = 0 if tag & 3 == 1 else -1 if tag & 3 == 2 else tag >> 3
-        return {0: 0, 1: digit}.get(tag)
+        size, digit = struct.unpack("<qI", self.memory.read(address + 16, 12))
+        if self.minor >= 12:  # the sign is in the two lowest bits
+            size = (1 - (size & 3)) * (size >> 3)
+        return {0: 0, 1: digit, -1: -digit}.get(size)
 
     def dict_entries(self, address: int) -> list[tuple[int, int]]:
         """The addresses of a plain dict's keys and values, in insertion order."""
@@ -109,7 +115,8 @@ class Objects:
             head.word(at["code_first_line"]) & 0xFFFFFFFF,
             self.raw_bytes(head.word(at["code_lines"])),
             head.word(at["code_local_count"]) & 0xFFFFFFFF,
-            head.word(at["code_local_names"]),
+            # 3.10 lists a closure's variables apart.
+            tuple(head.word(at[name]) for name in _NAMES if name in at),
             head.word(at["code_names"]),
             head.word(at["code_constants"]),
         )
@@ -130,7 +137,7 @@ class Objects:
         # A call's keywords are a tuple among the constants.
         keywords = (c for c in self.items(code.constants) if self.is_a(c, "PyTuple_Type"))
         items = (
-            i for names in (code.names, code.local_names, *keywords) for i in self.items(names)
+            i for names in (code.names, *code.local_names, *keywords) for i in self.items(names)
         )
         return frozenset(self.text(i) for i in items if self.is_a(i, "PyUnicode_Type"))
 
@@ -143,5 +150,6 @@ class Objects:
             if len(self._frames) > 1024:
                 self._frames.clear()
             line = line_at(code.lines, code.first_line, offset, self.minor)
-            frame = self._frames[code, offset] = Frame(code.name, code.file, line)
+            frame = Frame(code.name, code.file, line)
+            frame = self._frames[code, offset] = self.in_cell(frame) or frame
         return frame

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from gpuwatch.model.stacks import is_user_file
-from gpuwatch.sensors.cpython.interpreter import Interpreter, PyFrame, PyThread
+from gpuwatch.model.stacks import is_user_frame
+from gpuwatch.sensors.cpython.interpreter import Interpreter, PyFrame
 from gpuwatch.sensors.cpython.objects import Code
 from gpuwatch.system.memory import UnreadableError
 
@@ -13,10 +13,10 @@ _REMEMBERED = 256  # functions
 _COUNTERS = 16  # of one function
 
 
-def own_frames(thread: PyThread) -> list[PyFrame]:
+def own_frames(frames: Sequence[PyFrame]) -> Sequence[PyFrame]:
     """The user's. Of an installed application that leaves only its script, so there all count."""
-    own = [frame for frame in thread.frames if is_user_file(frame.code.file)]
-    return thread.frames if all("/bin/" in frame.code.file for frame in own) else own
+    own = [frame for frame in frames if is_user_frame(frame.frame)]
+    return frames if all("/bin/" in frame.code.file for frame in own) else own
 
 
 class Places:

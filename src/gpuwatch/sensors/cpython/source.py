@@ -1,12 +1,14 @@
 """The source around a frame's line, which says what the bytecode would say in each Python."""
 
+import ast
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from importlib.util import decode_source
 
 from gpuwatch.model.stacks import Frame
-from gpuwatch.sensors.cpython.interpreter import PyFrame
+from gpuwatch.sensors.cpython import cells
+from gpuwatch.sensors.cpython.interpreter import Interpreter, PyFrame
 from gpuwatch.system import userfiles
 
 _LONGEST_BLOCK = 80  # lines
@@ -26,9 +28,11 @@ def line_at(pid: int, frame: Frame) -> str:
     return lines[(frame.line or 0) - 1] if lines else ""
 
 
-def _lines_of(pid: int, frame: PyFrame) -> list[str]:
+def _lines_of(python: Interpreter, frame: PyFrame) -> list[str]:
     # The code object has the true path, of which a `Frame` may have had a part masked.
-    return _read(pid, frame.code.file, frame.frame.line)
+    file = frame.code.file
+    in_cell = cells.lines_of(python.objects, python.module_global, file)
+    return in_cell or _read(python.pid, file, frame.frame.line)
 
 
 def _indent(line: str) -> int | None:
@@ -47,21 +51,33 @@ def _headers(lines: Sequence[str], line: int) -> Iterator[int]:
             yield index
 
 
-def is_in_finally(pid: int, frame: PyFrame) -> bool:
-    lines = _lines_of(pid, frame)
-    headers = _headers(lines, frame.frame.line or 0) if lines else ()
-    return any(re.match(r"\s*finally\s*:", lines[index]) for index in headers)
+def _block(lines: Sequence[str], start: int) -> str:
+    """The statement that begins at that index, without its indentation and comments."""
+    depth, block = _indent(lines[start]) or 0, [lines[start]]
+    for line in lines[start + 1 : start + _LONGEST_BLOCK]:
+        if (indent := _indent(line)) is not None and indent <= depth:
+            break
+        block.append("" if line.lstrip().startswith("#") else line)
+    return textwrap.dedent("\n".join(block))
 
 
-def enclosing_loop(pid: int, frame: PyFrame) -> str:
-    """The innermost, without its indentation. Empty if there is none."""
-    lines = _lines_of(pid, frame)
-    for start in _headers(lines, frame.frame.line or 0) if lines else ():
-        if re.match(r"\s*(while|for)\b", lines[start]):
-            depth, block = _indent(lines[start]) or 0, [lines[start]]
-            for line in lines[start + 1 : start + _LONGEST_BLOCK]:
-                if (indent := _indent(line)) is not None and indent <= depth:
-                    break
-                block.append("" if line.lstrip().startswith("#") else line)
-            return textwrap.dedent("\n".join(block))
-    return ""
+def statements(python: Interpreter, frame: PyFrame) -> list[str]:
+    """The one that the frame is at, then each that it is inside."""
+    lines = _lines_of(python, frame)
+    return [_block(lines, at) for at in _headers(lines, frame.frame.line or 0)] if lines else []
+
+
+def function_of(pid: int, frame: Frame) -> str:
+    """The text of the function that a traceback's frame is in."""
+    lines = _read(pid, frame.file or "", frame.line)
+    before = reversed(range(frame.line or 0) if lines else ())
+    start = next((at for at in before if f"def {frame.function}(" in lines[at]), None)
+    return "" if start is None else _block(lines, start)
+
+
+def parsed(statement: str) -> ast.AST:
+    """Empty if it can't stand alone, as with an `else`."""
+    try:
+        return ast.parse(statement[:8000])
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return ast.Pass()

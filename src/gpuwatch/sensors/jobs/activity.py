@@ -94,6 +94,12 @@ class Meter:
         return False
 
 
+def is_stopped_alone(pid: int) -> bool:
+    """By a signal or a debugger, where a freezer or a scheduler would stop its parent too."""
+    own = procfs.stat(pid)
+    return own.state in "Tt" and procfs.stat(own.parent or pid).state not in "Tt"
+
+
 def awaits_input(pid: int) -> bool:
     """It is at a prompt, or reads the standard input that it shares with gpuwatch."""
     try:

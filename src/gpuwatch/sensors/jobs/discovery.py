@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Set
 from dataclasses import dataclass
 
+from gpuwatch.model.frames import duty_of
 from gpuwatch.sensors.jobs import grouping
 from gpuwatch.sensors.jobs.identity import Identity, has_backend_threads, identify
 from gpuwatch.sensors.target import Target
@@ -33,6 +34,7 @@ class Process:
     busy_at: float | None = None  # when it was last seen to have used the CPU
     denied: bool = False  # it is a rank, and may not be read
     on_gpu: bool = False  # it computes on one, and no followed process answers for it
+    role: str | None = None  # in a server whose ranks are below it
     groups: object = None  # those that its identity was worked out from
 
 
@@ -68,7 +70,9 @@ class Discovery:
             process.on_gpu = (process.on_gpu or pid in on_gpus) and lineage.isdisjoint(followed)
             if wanted and (pid in followed or process.on_gpu or _is_python(process.stat)):
                 process.look_at = now + _pause(process.stat, *_PYTHON_PACE)
-                reads[pid] = functools.partial(_look, process, followed=pid in followed)
+                reads[pid] = functools.partial(
+                    _look, process, followed=pid in followed, has_children=pid in self._children
+                )
                 self._pythons[pid] = process
             else:
                 # What is below a followed process is watched closely, whatever it is.
@@ -170,7 +174,13 @@ def _is_python(stat: procfs.Stat) -> bool:
         return False
 
 
-def _look(process: Process, *, followed: bool) -> None:
+def _role_of(target: Target) -> str | None:
+    main = (thread for thread in target.python_threads() if thread.tid == target.pid)
+    duty = duty_of([each.frame for thread in main for each in thread.frames])
+    return duty.loop.role if duty else None
+
+
+def _look(process: Process, *, followed: bool, has_children: bool) -> None:
     pid = process.stat.pid
     try:
         try:
@@ -182,6 +192,8 @@ def _look(process: Process, *, followed: bool) -> None:
                 process.target.refresh_if_grown(process.stat.virtual_size)
             groups = process.target.groups()
             identity = identify(process.target, process.stat, on_gpu=process.on_gpu)
+            if has_children and not groups and process.role is None:
+                process.role = _role_of(process.target)
             process.groups = groups if identity and identity.certain else None
         except PermissionError:
             process.denied = process.stat.state != "Z" and (followed or has_backend_threads(pid))

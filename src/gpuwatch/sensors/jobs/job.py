@@ -31,8 +31,9 @@ class Member:
     log: LogFile
     rank: int | None = None
     cgroup: str | None = None
-    employers: tuple[int, ...] = ()
-    looked_above: bool = False
+    employers: tuple[int, ...] = ()  # those whose deaths are watched
+    above: tuple[int, ...] | None = None  # all of its employers, once they have been looked for
+    role: str | None = None
     readable: bool = True
     missing: bool = False  # absent from one scan, with no exit event yet
     death: Death | None = None
@@ -56,6 +57,7 @@ class TrackedJob:
     read_at: float = 0.0
     output: Output = field(default_factory=Output)
     members: dict[int, Member] = field(default_factory=dict)
+    parents: dict[int, Member] = field(default_factory=dict)  # a server's engine and front end
     deaths: dict[int, Death] = field(default_factory=dict)  # of other processes, when traced
     employers: dict[int, Death | None] = field(default_factory=dict)  # of its members
 
@@ -132,6 +134,7 @@ class TrackedJob:
             origin=self.origin,
             directory=self.directory,
             bare=self.bare,
+            parents=tuple(_rank_state(member, None) for member in self.parents.values()),
             under_run=self.under_run,
             shares_store=self.shares_store,
         )
@@ -166,7 +169,9 @@ def _alive(pid: int) -> bool:
 
 
 def _rank_state(member: Member, missed: Death | None) -> RankState:
-    state = replace(member.sensor.state, rank=member.rank, readable=member.readable)
+    state = replace(
+        member.sensor.state, rank=member.rank, readable=member.readable, role=member.role
+    )
     if (death := missed or member.death) is None:
         return state
     return replace(state, death=death, collectives=death.collectives or state.collectives)

@@ -11,12 +11,14 @@ from gpuwatch.model.jobs import KEPT_SAMPLES, Activity, Call, RankState
 from gpuwatch.model.stacks import Frame, ThreadStack
 from gpuwatch.sensors.collectives.registry import SOURCES
 from gpuwatch.sensors.collectives.source import QUIET, Sample
+from gpuwatch.sensors.cpython import tasks
 from gpuwatch.sensors.cpython.interpreter import PyThread
 from gpuwatch.sensors.cpython.places import Places, Unchanged, own_frames
-from gpuwatch.sensors.jobs.activity import Meter, awaits_input
+from gpuwatch.sensors.jobs.activity import Meter, awaits_input, is_stopped_alone
 from gpuwatch.sensors.target import GPU_DRIVERS, Target, as_stack
 from gpuwatch.system import procfs
 
+_STOPPED = 2  # as a place
 _MAPS_AGE = 2.0  # seconds between looks for a driver that is not loaded yet
 # A rank with over so many threads is read with this share of a core, but at least this often.
 _CROWD, _AFFORDED, _LONGEST_PAUSE = 64, 0.03, 1.9
@@ -61,6 +63,7 @@ class RankSensor:
             children=tuple(children),
             on_gpu=before.on_gpu,
             shm_bytes=before.shm_bytes,
+            executable=self.stat.name,
         )
         sample = Sample(before, blank, time.monotonic(), budget, stacks, self.quiet)
         for source in self.sources.values():
@@ -74,7 +77,14 @@ class RankSensor:
         lead, newest = next(iter(threads), None), state.last_collective
         usage = self._meter.read(lead.tid if lead and lead.tid else state.pid, state.children)
         last = self._activity[-1] if self._activity else None
-        if last and last.wakeups == usage.wakeups and usage.state != "running":
+        if usage.state == "stopped":
+            place = _STOPPED  # so that the samples show since when
+        elif (
+            last
+            and last.place != _STOPPED
+            and last.wakeups == usage.wakeups
+            and usage.state != "running"
+        ):
             place = last.place  # it has not run, so any change is another thread's
         else:
             place = self._place(lead, state.call, state.children)
@@ -102,6 +112,7 @@ class RankSensor:
             threads=self._stacks(threads, now),
             activity=tuple(self._activity),
             awaits_input=any(map(awaits_input, (state.pid, *state.children[:16]))),
+            stopped_alone=usage.state == "stopped" and is_stopped_alone(state.pid),
             on_gpu=on_gpu,
             frozen_since=self._lead_stack.since if on_gpu and lead else None,
         )
@@ -140,4 +151,6 @@ class RankSensor:
             return hash(children)  # a shell script moves by starting other programs
         if call and not call.certain:
             return 1  # an event loop's frames change all the time and mean nothing
-        return self._places.of(self.target.python, own_frames(lead))
+        awaiting = reversed(tasks.awaiting(self.target.python, lead.frames))
+        frames = [*(frame for task in awaiting for frame in task.frames), *lead.frames]
+        return self._places.of(self.target.python, own_frames(frames))

@@ -28,7 +28,6 @@ from gpuwatch.system.deadlines import Guard
 
 ENTRIES_PER_TICK = 512  # recorder entries decoded per tick, shared among all ranks
 _LINGER = 5.0  # seconds that an ended job is kept, so that its deaths are diagnosed
-_UNHURRIED = 5.0
 _MANY_RANKS = 16
 _MAX_DEATHS = 1024
 _MAX_FOLLOWED, _MAX_LOGS = 16, 8
@@ -52,6 +51,7 @@ class JobTracker:
         self.seconds: dict[str, float] = {}  # that each source's last reading took
         self.on_gpus: Set[int] = frozenset()  # the pids that compute on one
         self.unhurried: Set[str] = frozenset()  # the jobs that need only be read now and then
+        self.unhurried_pause = 0.0
         self._discovery = Discovery()
         self._exits = ExitWatcher(wake)
         self._kernel = KernelEvidence(KernelLog(backlog=False))
@@ -107,22 +107,24 @@ class JobTracker:
         self._jobs = [job for job in self._jobs if job.solo or job.over_for() < _LINGER]
         return list(map(self._state, self._jobs))
 
+    def output_of(self, job_id: str) -> str:
+        """The tail of what a running job has logged. Reading it can block."""
+        job = next((job for job in self._jobs if job.id == job_id), None)
+        if job is None:
+            return ""
+        if job.root is not None:
+            return job.output.hidden(self._followed[job.root].stderr()) or ""
+        files = {member.log.identity: member.log for member in job.members.values()}
+        texts = (log.read(from_before=True) for log in list(files.values())[:_MAX_LOGS])
+        return job.output.hidden("\n".join(texts)) or ""
+
     def with_output(self, state: JobState) -> JobState:
         """With what a job that is stuck has logged, which is not read otherwise."""
-        job = next((job for job in self._jobs if job.id == state.id), None)
-        if job is None or state.logs:
+        if state.logs:
             return state
         texts: list[str] = []
-
-        def read() -> None:
-            files = {member.log.identity: member.log for member in job.members.values()}
-            texts.extend(log.read(from_before=True) for log in list(files.values())[:_MAX_LOGS])
-
-        if job.root is not None:
-            texts.append(self._followed[job.root].stderr() or "")
-        else:
-            self._guard.run({("logs", job.id): read})
-        logs, complaint = output.while_running([job.output.hidden(t) or "" for t in list(texts)])
+        self._guard.run({("logs", state.id): lambda: texts.append(self.output_of(state.id))})
+        logs, complaint = output.while_running(list(texts))
         return replace(state, logs=logs, complaint=complaint)
 
     def target(self, pid: int) -> Target | None:
@@ -190,21 +192,35 @@ class JobTracker:
                 del job.members[pid]  # it turned out to be a launcher
         for job in self._jobs:
             self._check_members(job)
+            self._enrol_parents(job)
             if job.root is not None and not job.solo and len(job.live) < len(job.members):
                 self._had_ranks.add(job.root)
         self._jobs = [job for job in self._jobs if job.members or job.solo]
 
     def _watch_employers(self, job: TrackedJob) -> None:
-        """A tracer sees to those of a followed job, and a launcher reports its ranks' deaths."""
+        """A tracer sees to the deaths in a followed job, and a launcher reports those of ranks."""
         launched = job.origin.run is not None and not job.bare
-        for pid, member in job.live.items() if job.root is None and not launched else ():
-            if not member.looked_above:
-                above, member.looked_above = employers_of(pid), True
-                member.employers = tuple(stat.pid for stat in above)
-                for stat in above:
+        for pid, member in () if launched else job.live.items():
+            if member.above is None:
+                above = employers_of(pid)
+                member.above = tuple(stat.pid for stat in above)
+                member.employers = member.above if job.root is None else ()
+                for stat in above if job.root is None else ():
                     if stat.pid not in job.employers and stat.pid not in job.members:
                         job.employers[stat.pid] = None
                         self._exits.watch(stat)
+
+    def _enrol_parents(self, job: TrackedJob) -> None:
+        """Of the processes above its ranks, those that are a server's front end or engine."""
+        above = dict.fromkeys(pid for member in job.live.values() for pid in member.above or ())
+        known, job.parents = job.parents, {}
+        for pid in above:
+            process = self._discovery.processes.get(pid)
+            if process and process.role and process.target and pid not in job.members:
+                sensor = functools.partial(RankSensor, process.target, process.stat, self._host)
+                job.parents[pid] = known.get(pid) or Member(
+                    sensor(), (), LogFile(pid), role=process.role
+                )
 
     def _check_members(self, job: TrackedJob) -> None:
         processes = self._discovery.processes
@@ -268,6 +284,7 @@ class JobTracker:
     def _read(self, *, stacks: bool, skip: set[int] | None = None) -> None:
         ranks = {pid for job in self._jobs if not job.solo for pid in job.live}
         hidden = {job.root for job in self._jobs if not job.solo}
+        watched = ranks.union(*(job.parents for job in self._jobs))
         budget = max(24, ENTRIES_PER_TICK // max(1, len(ranks)))
         quiet = QUIET_AMONG_MANY if len(ranks) > _MANY_RANKS else QUIET
         reads: dict[object, Callable[[], None]] = {}
@@ -275,14 +292,14 @@ class JobTracker:
         for job in self._jobs:
             if job.solo and job.root in hidden:
                 continue  # its ranks speak for it
-            if job.id in self.unhurried and time.monotonic() - job.read_at < _UNHURRIED:
+            if job.id in self.unhurried and time.monotonic() - job.read_at < self.unhurried_pause:
                 continue
             job.read_at = time.monotonic()
-            for pid, member in job.live.items():
+            for pid, member in (job.live | job.parents).items():
                 if (not job.command or job.name.startswith("ray::")) and job.id not in reads:
                     reads[job.id] = functools.partial(describe, job, pid, member)
                 if not skip or pid not in skip:
-                    below, member.sensor.quiet = self._discovery.below(pid, ranks), quiet
+                    below, member.sensor.quiet = self._discovery.below(pid, watched), quiet
                     sample = functools.partial(member.sensor.sample, budget, below, stacks=stacks)
                     reads[pid] = sample
                     members.append((pid, member))

@@ -63,18 +63,8 @@ def _chain(boxes: Sequence[_Box], arrow: str, width: int) -> list[Row]:
 
 
 def _awaited(rows: Sequence[RankRow]) -> dict[RankRow, Members]:
-    """Before there is a verdict, a rank in a call waits for those that have not got that far."""
     by_rank = {row.rank: row for row in rows}
-    if any(row.waits_for for row in rows):
-        return {row: frozenset(by_rank[n] for n in row.waits_for if n in by_rank) for row in rows}
-    return {
-        row: frozenset(
-            other
-            for other in (rows if row.state == "waiting" and not row.done else ())
-            if other.group == row.group and 0 < (other.seq or 0) < (row.seq or 0)
-        )
-        for row in rows
-    }
+    return {row: frozenset(by_rank[n] for n in row.waits_for if n in by_rank) for row in rows}
 
 
 def _paths(rows: Sequence[RankRow], culprits: Collection[int | None], width: int) -> list[Row]:

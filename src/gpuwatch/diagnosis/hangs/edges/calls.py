@@ -1,9 +1,10 @@
-"""Who waits, since when, and for whom."""
+"""Waits in a collective, a transfer or a rendezvous, from the recorder or else the stack."""
 
 import itertools
 import math
 
-from gpuwatch.diagnosis.hangs import activity, obstacles
+from gpuwatch.diagnosis.hangs import activity
+from gpuwatch.diagnosis.hangs.edges import holders
 from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.diagnosis.hangs.needs import (
     Need,
@@ -33,7 +34,7 @@ def find_waits(groups: Groups, now: float, *, wakeups: int = 0) -> dict[int, Wai
     for index, rank in enumerate(ranks):
         if rank.death is None and rank.readable and rank.state != "stopped":
             wait = _recorded(groups, index, now, meetings) or _from_stack(groups, index, wakeups)
-            wait = wait or _behind_another_rank(groups, rank)
+            wait = wait or holders.wait_of(groups.job, rank)
             if wait is not None and now - wait.since >= SETTLED * 0.9:
                 waits[index] = wait
     free = frozenset(range(len(ranks))).difference(waits)
@@ -218,13 +219,6 @@ def _from_stack(groups: Groups, index: int, wakeups: int) -> Wait | None:
     answered = theirs is not None and (theirs.op, theirs.peer) == (COUNTERPART[call.op], rank.rank)
     matched = answered and not out_of_action(groups.job.ranks[peer])
     return Wait(since, frozenset() if matched else frozenset({peer}), call=call)
-
-
-def _behind_another_rank(groups: Groups, rank: RankState) -> Wait | None:
-    held = obstacles.held_by_rank(groups.job, rank)
-    if held is None or (since := activity.still_since(rank)) is None:
-        return None
-    return Wait(since, frozenset({held[0]}), obstacle=held[1])
 
 
 def _setting_up(groups: Groups, index: int, call: Call, since: float) -> Wait:

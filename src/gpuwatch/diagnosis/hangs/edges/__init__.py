@@ -1,0 +1,1 @@
+"""One file for each way in which a process can wait for another of its job."""

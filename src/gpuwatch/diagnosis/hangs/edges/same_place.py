@@ -1,0 +1,30 @@
+"""Most ranks stand at one place, as they do in a call of a library that can't be seen into."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from gpuwatch.diagnosis.hangs import activity
+from gpuwatch.model.hangs import Via, Wait
+from gpuwatch.model.jobs import JobState, RankState
+
+
+def waits(job: JobState, free: Mapping[int, RankState]) -> Iterator[tuple[int, Wait]]:
+    common, votes = Counter(rank.frames for rank in job.live).most_common(1)[0]
+    if job.solo or not common or 2 * votes <= len(job.live):
+        return
+    most = {index: rank for index, rank in free.items() if rank.frames == common}
+    odd = frozenset(
+        i for i, r in free.items() if i not in most and not r.role and (r.thrown or not r.call)
+    )
+    # A quick loop can be caught in the same short sleep at every sample, but then it keeps waking.
+    woke = (activity.still_since(free[index], activity.OWN_WAKEUPS) or 0.0 for index in odd)
+    since = max(woke, default=0.0)
+    for index, rank in most.items():
+        # A recorder would have shown an idle wait. Only NCCL's spin, called directly, escapes it.
+        if rank.activity and (
+            rank.recorder != "on" or activity.busy(rank, rank.activity[-1].at - 3)
+        ):
+            yield (
+                index,
+                Wait(max(since, activity.still_since(rank) or 0.0), odd, via=Via.SAME_PLACE),
+            )

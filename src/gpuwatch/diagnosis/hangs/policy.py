@@ -1,0 +1,75 @@
+"""How grave a wait is, and how soon. Nothing else knows of severities and delays."""
+
+import math
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from gpuwatch.diagnosis.hangs.activity import Clock
+from gpuwatch.model.collectives import Collective
+from gpuwatch.model.hangs import Cause, Certainty, HangVerdict, Reason, Stall, Wait
+from gpuwatch.model.incidents import Severity
+from gpuwatch.model.jobs import JobState
+from gpuwatch.model.kinds import Kind
+
+PATIENCE = 6
+PROOF = 2.0  # seconds for which a process that is proved stuck must also be seen to be idle
+# When a wait turns from info to a warning, in units of stall_after, and how many times that long
+# it takes to turn critical.
+_LADDER = {
+    Certainty.PROVED: (0, 0),
+    Certainty.SUSPECTED: (1, PATIENCE),
+    Certainty.COULD_BE_WORK: (PATIENCE, PATIENCE),
+    Certainty.UNSEEN: (PATIENCE, math.inf),
+    Certainty.IS_WORK: (math.inf, math.inf),
+}
+_NEAR_TIMEOUT = 0.1  # of the timeout. From then on any wait is critical.
+
+
+def lowered(reason: Reason) -> Reason:
+    """The most that a guess may do: it lowers a suspicion by one step, and never a proof."""
+    return reason.unless_work(reason.certainty is Certainty.SUSPECTED)
+
+
+def timed(waits: Mapping[int, Wait]) -> dict[int, Collective]:
+    """The waits that a timeout will end. One that later work got past may not be in flight."""
+    return {
+        index: wait.entry
+        for index, wait in waits.items()
+        if wait.entry and wait.entry.timeout and not (wait.launch and wait.launch.passed)
+    }
+
+
+def verdict_on(
+    job: JobState, stall: Stall, waits: Mapping[int, Wait], clock: Clock, stall_after: float
+) -> HangVerdict:
+    reason, waited = stall.reasons[0], clock.now - stall.since
+    ends = [(entry.at, entry.timeout or 0.0) for entry in timed(waits).values()]
+    left, timeout = min(((at + t - clock.now, t) for at, t in ends), default=(None, 0.0))
+    warn, escalate = _LADDER[reason.certainty]
+    warn_after = max(clock.threshold, warn * stall_after) if warn > 1 else clock.threshold
+    lasted = max(waited, clock.threshold)  # by the time that it is found
+    severity: Severity = "warning" if lasted >= warn_after else "info"
+    if lasted >= escalate * warn_after or (left is not None and left < _NEAR_TIMEOUT * timeout):
+        severity = "critical"
+    will_warn = severity == "info" and warn_after < math.inf
+    return HangVerdict(
+        *(job, clock.now, Kind.SLOW_RANK if severity == "info" else reason.kind),
+        *(stall.reasons, severity, waits),
+        waited=waited,
+        warning_in=warn_after - waited if will_warn else None,
+        timeout_in=left,
+        unseen=reason.certainty is Certainty.UNSEEN or reason.cause is Cause.MISSING_ELSEWHERE,
+    )
+
+
+def as_timeout(verdict: HangVerdict, timeout: float | None, *, warned: bool = False) -> HangVerdict:
+    """A deadlock, and a hang that was known before, keep their kinds."""
+    keeps_kind = warned or verdict.kind is Kind.DEADLOCK
+    kind = verdict.kind if keeps_kind else Kind.COLLECTIVE_TIMEOUT
+    return replace(verdict, kind=kind, timed_out=True, timeout=timeout, unseen=False)
+
+
+def longest_watch(stall_after: float) -> float:
+    """After this long, with a tenth to spare, any wait has had its verdict."""
+    return 1.1 * PATIENCE * stall_after

@@ -1,0 +1,88 @@
+"""Tells a process that waits for requests from one that is stuck."""
+
+from gpuwatch.diagnosis.hangs import chains, counters
+from gpuwatch.diagnosis.hangs.edges.calls import heads
+from gpuwatch.model import frames
+from gpuwatch.model.jobs import JobState, RankState
+from gpuwatch.model.obstacles import Blocker
+
+_HANDING_OUT = ("broadcast", "scatter", "recv", "irecv")
+# No request ever comes by way of these.
+_CLOSED = (Blocker.MUTEX, Blocker.GIL, Blocker.FILE, Blocker.FILE_LOCK, Blocker.DATABASE)
+
+
+def trains(job: JobState) -> bool:
+    """A trainer takes no requests. DDP reduces its gradients from C++, which leaves no frames."""
+    stacks = {entry.frames for rank in job.ranks for entry in rank.collectives[-64:]}
+    return any(not stack or frames.shows("runs_backward", stack) for stack in stacks) or any(
+        rank.has_optimizer or frames.shows("trains", rank.frames) for rank in job.ranks
+    )
+
+
+def idle(job: JobState) -> frozenset[int]:
+    """The processes that wait for a request, or for the orders of a rank that does."""
+    live = {index: each for index, each in enumerate(job.processes) if each.death is None}
+    resting = {index for index, each in live.items() if _rests(each, job)}
+    ranks = live.keys() & range(len(job.ranks))
+    leaders = resting | {index for index in ranks if _reads_a_queue(live[index])}
+    followers = {index for index in ranks - leaders if awaits_orders(live[index], job)}
+    if followers and followers < ranks <= leaders | followers and not trains(job):
+        return frozenset(leaders | followers)
+    polling = all(_polls_for_requests(live[index]) for index in ranks)
+    return frozenset(resting | ranks if polling else resting)
+
+
+def is_idle(job: JobState) -> bool:
+    """No part of it has a request in hand."""
+    return len(idle(job)) == len(job.live) + len(job.parents) > 0
+
+
+def may_serve(job: JobState, resting: frozenset[int]) -> bool:
+    """Anything may hold a GPU and wait, and so may the other ranks of a job that takes requests."""
+    return (job.bare or bool(resting) or any(map(_reads_a_queue, job.live))) and not trains(job)
+
+
+def _is_free(process: RankState) -> bool:
+    busy = process.call or process.awaits_gpu or process.gpu_mode in ("works", "spins")
+    stuck = process.state == "stopped" or chains.is_proved_stuck(process)
+    return bool(process.activity) and not (busy or stuck or frames.has_a_request(process.frames))
+
+
+def _rests(process: RankState, job: JobState) -> bool:
+    listens = any(link.for_requests for link in chains.own(process))
+    return _is_free(process) and (
+        frames.waits_for_requests(process.frames) or (listens and not trains(job))
+    )
+
+
+def _reads_a_queue(process: RankState) -> bool:
+    """Unless whatever fills that queue has died, or is itself blocked for good."""
+    links = process.obstacles
+    broken = any(link.ended for link in links) or (len(links) > 1 and not links[-1].timed)
+    reads = frames.shows("reads_a_queue", frames.on_top(process.frames))
+    return reads and _is_free(process) and not broken
+
+
+def _polls_for_requests(rank: RankState) -> bool:
+    polls = [frames.shows("polls_for_requests", entry.frames) for entry in rank.collectives[-8:]]
+    return bool(polls) and all(polls) and not rank.activity and rank.gpu_mode != "works"
+
+
+def awaits_orders(rank: RankState, job: JobState) -> bool:
+    """It is in a call by which a leader hands out a request."""
+    ops = [entry.op for entry in heads(rank)] or ([rank.call.op] if rank.call else [])
+    ops = ops or counters.ahead_in(rank, job)
+    return bool(ops) and rank.state != "stopped" and all(op.startswith(_HANDING_OUT) for op in ops)
+
+
+def could_come_to(process: RankState) -> bool:
+    """Whether a request could be what ends its wait, for all that is known."""
+    return not any(
+        link.kind in _CLOSED or (link.kind is Blocker.LOCK and link.holder and not link.presumed)
+        for link in chains.own(process)
+    )
+
+
+def is_parked(process: RankState) -> bool:
+    """Waiting for an event that nobody sets is the usual way to keep a process alive."""
+    return process.obstacle is not None and process.obstacle.target == "Event.wait"

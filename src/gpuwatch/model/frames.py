@@ -1,0 +1,107 @@
+"""What frameworks' own frames mean, by the table in frames.toml."""
+
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from gpuwatch.model.stacks import Frame, is_user_frame
+
+Meaning = Literal[
+    "trains", "runs_backward", "loads_data", "debugs", "awaits_nodes", "keeps_house",
+    "polls_for_requests", "waits_for_requests", "reads_a_queue", "may_serve", "awaits_remote_work",
+]  # fmt: skip
+
+
+class Loop(Struct, frozen=True, forbid_unknown_fields=True):
+    frame: str
+    rests: str
+    name: str | None = None
+    role: str | None = None
+    awaited_in: str | None = None
+
+
+class Programs(Struct, frozen=True, forbid_unknown_fields=True):
+    work_elsewhere: frozenset[str]
+    exit_with_1: tuple[str, ...]
+
+
+class _Table(Struct, frozen=True, forbid_unknown_fields=True):
+    meanings: dict[Meaning, str]
+    programs: Programs
+    loop: tuple[Loop, ...]
+
+
+class Duty(NamedTuple):
+    """The loop that a thread is in, and whether it waits there for its next piece of work."""
+
+    loop: Loop
+    resting: bool
+
+
+class _Reading(NamedTuple):
+    meanings: frozenset[Meaning]
+    loop: Loop | None
+    awaits: frozenset[Loop]
+
+
+@functools.cache
+def _table() -> _Table:
+    return msgspec.toml.decode(Path(__file__).with_name("frames.toml").read_bytes(), type=_Table)
+
+
+def programs() -> Programs:
+    return _table().programs
+
+
+@functools.lru_cache(8192)
+def _read(file: str | None, function: str | None) -> _Reading:
+    table, text = _table(), f"{file}:{function}"
+    return _Reading(
+        frozenset(name for name, pattern in table.meanings.items() if re.search(pattern, text)),
+        next((loop for loop in table.loop if re.search(loop.frame, text)), None),
+        frozenset(x for x in table.loop if x.awaited_in and re.search(x.awaited_in, text)),
+    )
+
+
+def on_top(frames: Iterable[Frame]) -> Iterator[Frame]:
+    """The frames above the user's innermost. A handler or a cell hides the wait beneath it."""
+    return itertools.takewhile(lambda frame: not is_user_frame(frame), frames)
+
+
+def shows(meaning: Meaning, frames: Iterable[Frame]) -> bool:
+    return any(meaning in _read(frame.file, frame.function).meanings for frame in frames)
+
+
+def duty_of(frames: Sequence[Frame]) -> Duty | None:
+    for depth, frame in enumerate(frames):
+        if loop := _read(frame.file, frame.function).loop:
+            calls = frames[:depth][::-1]
+            path = " ".join(
+                f"{os.path.basename(call.file or '')}:{call.function}" for call in calls
+            )
+            return Duty(
+                loop, not any(map(is_user_frame, calls)) and bool(re.search(loop.rests, path))
+            )
+    return None
+
+
+def has_a_request(frames: Sequence[Frame]) -> bool:
+    """The thread has taken a client's request or a notebook's cell, and has not finished it."""
+    return (duty := duty_of(frames)) is not None and duty.loop.name is None and not duty.resting
+
+
+def waits_for_requests(frames: Sequence[Frame]) -> bool:
+    duty = duty_of(frames)
+    return bool(duty and duty.resting) or shows("waits_for_requests", on_top(frames))
+
+
+def awaited_loops(frames: Iterable[Frame]) -> frozenset[Loop]:
+    """The loops for whose result the thread may be waiting."""
+    return frozenset[Loop]().union(*(_read(f.file, f.function).awaits for f in on_top(frames)))

@@ -1,0 +1,32 @@
+"""What a GPU's readings say that it is doing: it works, it spins in a kernel, or it rests."""
+
+from gpuwatch.model.gpus import Gpu
+from gpuwatch.model.jobs import GpuMode
+
+_FULL, _NO_TRAFFIC, _SOME_WORK = 95, 1, 5  # percent
+# The share of its limit that a GPU draws while a kernel only spins. A small card's is larger.
+_IDLE_POWER, _SMALL_CARD, _SMALL_CARDS_POWER = 0.4, 100, 0.6
+_FULL_POWER = 0.9  # only arithmetic draws this share, with or without memory traffic
+
+
+def draws_much(gpu: Gpu | None) -> bool:
+    """More than most cards do while a kernel only spins. Some hung ones draw that much too."""
+    if gpu is None or gpu.power_watts is None or not (limit := gpu.power_limit_watts):
+        return False
+    return gpu.power_watts > limit * (_SMALL_CARDS_POWER if limit < _SMALL_CARD else _IDLE_POWER)
+
+
+def mode_of(gpu: Gpu | None) -> GpuMode | None:
+    """None if the reading can't be put down to one process, or says neither."""
+    if gpu is None or len(gpu.computing) != 1 or gpu.mig_instances:
+        return None
+    busy, traffic = gpu.utilization_percent, gpu.memory_utilization_percent
+    if busy is None or busy < _SOME_WORK:
+        return None if busy is None else "rests"
+    if traffic is None or gpu.power_watts is None or not gpu.power_limit_watts:
+        return None
+    flat_out = gpu.power_watts >= _FULL_POWER * gpu.power_limit_watts
+    if traffic > _NO_TRAFFIC or flat_out or (busy < _FULL and draws_much(gpu)):
+        # A desktop's own drawing shows in these readings too.
+        return "works" if len(gpu.processes or ()) == 1 or busy >= 50 else None
+    return "spins" if busy >= _FULL else None

@@ -1,0 +1,98 @@
+"""Finds the thread, task or child that should have ended a wait, and has died."""
+
+import functools
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from gpuwatch.model.logs import Raised
+from gpuwatch.model.obstacles import Ended, Thrown
+from gpuwatch.model.stacks import Frame, is_stdlib, user_frame
+from gpuwatch.model.text import signal_name
+from gpuwatch.sensors.blocking.subjects import Thread
+from gpuwatch.sensors.cpython import exceptions, source, tasks
+from gpuwatch.sensors.cpython.instances import attributes, fields, is_exception
+from gpuwatch.sensors.cpython.interpreter import PyFrame
+
+# For each method that waits, those that end the wait.
+_WAKERS = {
+    "get": "put|put_nowait",
+    "put": "get|get_nowait",
+    "join": "task_done",
+    "wait": "set|notify|notify_all|wait",
+    "wait_for": "notify|notify_all",
+    "result": "set_result",
+}
+_ANY_WAKER = "release|put|set_result"
+_Death = tuple[str, Thrown, Sequence[Frame]]  # "thread" or "task", its exception and traceback
+
+
+def feeder(thread: Thread, waiting: Sequence[PyFrame], call: str | None) -> Ended | None:
+    """The last one to die whose code would have ended a wait in `call`, such as "Queue.get"."""
+    wakes = re.compile(rf"\.({_WAKERS.get((call or '').rpartition('.')[2], _ANY_WAKER)})\(")
+    output = thread.process.host.output()
+    for kind, thrown, frames in (*_in_variables(thread, waiting), *reversed(_in_output(output))):
+        own = [frame for frame in frames if not is_stdlib(frame.file or "")]
+        if any(wakes.search(source.function_of(thread.process.pid, frame)) for frame in own):
+            return Ended(f"{kind} {own[-1].function}", str(thrown), thrown.frame)
+    return None
+
+
+def _in_variables(thread: Thread, waiting: Sequence[PyFrame]) -> Iterator[_Death]:
+    """A task or a future keeps its exception to itself for as long as somebody refers to it."""
+    if (python := thread.process.interpreter) is None:
+        return
+    for address, kind in thread.nearby(waiting):
+        held = []
+        if kind == tasks.TASK:
+            held = [word for word, name in fields(python.objects, address) if name]
+        elif kind == "Future":
+            held = [attributes(python.objects, address).get("_exception", 0)]
+        for error in (word for word in held if is_exception(python.objects, word)):
+            thrown, frames = exceptions.described(python, error)
+            if thrown.error != "CancelledError":
+                yield "task" if kind == tasks.TASK else "thread", thrown, frames
+
+
+@functools.lru_cache(4)
+def _in_output(text: str) -> list[_Death]:
+    if not (start := re.search("Exception in thread|Task exception was never retrieved", text)):
+        return []
+    # The readers' patterns take a while to compile, and a healthy job never needs them.
+    from gpuwatch.formats.logs.reader import read_text
+
+    text = text[text.rfind("\n", 0, start.start()) + 1 :]
+    lines, found = text.split("\n"), list[_Death]()
+    for sign in read_text(text, "stderr").signs:
+        if isinstance(sign, Raised) and sign.error:
+            thrown = Thrown(sign.error, sign.message.partition("\n")[0], user_frame(sign.frames))
+            if any(frame.function == "_bootstrap_inner" for frame in sign.frames):
+                found.append(("thread", thrown, sign.frames))
+            elif any("future: <Task" in line for line in lines[max(0, sign.line - 3) : sign.line]):
+                found.append(("task", thrown, sign.frames))
+    return found
+
+
+def child(thread: Thread) -> Ended | None:
+    """One that failed. It is a zombie until it is reaped, and its Process has the status then."""
+    process, host = thread.process, thread.process.host
+    zombies = (
+        host.stats[pid] for pid in host.children(process.pid) if host.stats[pid].state == "Z"
+    )
+    codes: dict[int | None, int | None] = {
+        zombie.pid: os.waitstatus_to_exitcode(zombie.exit_code) for zombie in zombies
+    }
+    if python := process.interpreter:
+        for address, kind in thread.nearby(thread.py_frames):
+            if kind.endswith("Process"):
+                popen = attributes(
+                    python.objects, attributes(python.objects, address).get("_popen", 0)
+                )
+                pid, code = (
+                    python.objects.signed_int(popen.get(n, 0)) for n in ("pid", "returncode")
+                )
+                codes.setdefault(pid, code)
+    for pid, code in codes.items():
+        if code:
+            return Ended(f"worker {pid}", signal_name(-code) if code < 0 else f"exit status {code}")
+    return None

@@ -1,0 +1,45 @@
+"""An event loop that waits: the `await` that its main task stands at, and what that is for."""
+
+from msgspec.structs import replace
+
+from gpuwatch.model.obstacles import Blocker, Obstacle, Party
+from gpuwatch.model.stacks import is_stdlib, is_user_frame, user_frame
+from gpuwatch.sensors.blocking import ended
+from gpuwatch.sensors.blocking.files import wait_on_file
+from gpuwatch.sensors.blocking.subjects import Step, Thread
+from gpuwatch.sensors.blocking.workers import busy_worker
+from gpuwatch.sensors.cpython import tasks
+from gpuwatch.system.procfs import Syscall
+
+_AMONG_TASKS = ("/asyncio/queues.py", "/asyncio/locks.py")
+
+
+def wait_in_event_loop(thread: Thread, call: Syscall) -> Step | None:
+    if (python := thread.process.interpreter) is None or not tasks.is_polling(thread.py_frames):
+        return None
+    polled = wait_on_file(thread, call)
+    # The loop wakes itself through a socket that has no name.
+    outside = polled if polled and polled.obstacle.target else None
+    if not (chain := tasks.awaiting(python, thread.py_frames)):
+        return outside or Step(Obstacle(Blocker.SOCKET, own_alarm=True, timed=True))
+    own = [task for task in chain if any(is_user_frame(each.frame) for each in task.frames)]
+    frames = [each.frame for each in (own or chain)[-1].frames]
+    name = next((f.function for f in reversed(frames) if not is_stdlib(f.file or "")), None)
+    holder = Party(
+        thread.process.pid, thread.process.program, frame=user_frame(frames), task=name or "?"
+    )
+    awaited = tasks.awaited_call(chain[-1])
+    link = Obstacle(Blocker.TASK, awaited and thread.method_name(awaited), holder)
+    among_tasks = awaited is not None and awaited.code.file.endswith(_AMONG_TASKS)
+    threads = busy_worker(thread, lambda loop: loop.name == "thread pool")
+    if among_tasks or awaited is None:
+        waiting = [frame for task in chain for frame in task.frames]
+        link = replace(link, ended=ended.feeder(thread, waiting, link.target))
+    if link.target == "sleep":
+        listens = outside is not None and outside.obstacle.for_requests
+        return Step(replace(link, timed=True, for_requests=listens))
+    if not link.ended and (step := threads or outside):
+        return step._replace(through=link)
+    alone = not (outside or threads or any(other.runs_own_code for other in thread.others()))
+    timed = polled is None or polled.obstacle.timed or call.arguments[3] & 0xFFFFFFFF != 0xFFFFFFFF
+    return Step(replace(link, timed=timed, nobody_left=among_tasks and alone and not timed))

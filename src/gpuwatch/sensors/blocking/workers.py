@@ -1,0 +1,60 @@
+"""Waits for the workers of a DataLoader or a pool, be they processes or threads."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gpuwatch.model import frames
+from gpuwatch.model.obstacles import Blocker, Ended, Obstacle
+from gpuwatch.sensors.blocking.subjects import Step, Thread
+from gpuwatch.sensors.cpython.instances import attributes, members
+from gpuwatch.system.procfs import Syscall
+
+_LOST = Ended("worker", "no worker has the task any more")
+
+
+def wait_for_worker(thread: Thread, call: Syscall) -> Step | None:
+    if not (loops := {loop for loop in frames.awaited_loops(thread.frames) if loop.name}):
+        return None
+    # A DataLoader's own timeout only makes it check that its workers are alive.
+    loading = frames.shows("loads_data", frames.on_top(thread.frames))
+    timed = not loading and (call.name != "futex" or bool(call.arguments[3]))
+    if step := busy_worker(thread, loops.__contains__):
+        return step._replace(obstacle=replace(step.obstacle, timed=timed))
+    if _has_lost_its_task(thread):
+        return Step(Obstacle(Blocker.WORKER, "Pool", timed=timed, nobody_left=True, ended=_LOST))
+    return Step(Obstacle(Blocker.WORKER, "DataLoader")) if loading else None
+
+
+def busy_worker(thread: Thread, wanted: Callable[[frames.Loop], bool]) -> Step | None:
+    """Workers that have delivered wait for more to do, so the late one still has its task."""
+    future = thread.local(thread.frame_in("/futures/_base.py", "result"), "self")
+
+    def claim(step: Step) -> tuple[bool, bool]:
+        assert step.holder is not None
+        item = step.holder.self_of(step.holder.frame_in("/futures/thread.py", "run"))
+        return item.get("future") == future, step.holder.process.stat.state == "T"
+
+    busy = [
+        Step(Obstacle(Blocker.WORKER, duty.loop.name), worker)
+        for worker in (*thread.process.children(), *thread.others())
+        if (duty := frames.duty_of(worker.frames)) and wanted(duty.loop)
+        if not duty.resting or worker.process.stat.state == "T"
+    ]
+    return max(busy, key=claim, default=None)
+
+
+def _has_lost_its_task(thread: Thread) -> bool:
+    """A Pool replaces a worker that dies, and never gives its task to another."""
+    python, result = thread.process.interpreter, thread.frame_in("/pool.py", "wait", "next")
+    # An iterable or a callback of the user's runs in one of the Pool's own threads.
+    if python is None or any(other.runs_own_code for other in thread.others() if _is_pools(other)):
+        return False
+    workers = attributes(python.objects, thread.self_of(result).get("_pool", 0)).get("_pool")
+    duties = (frames.duty_of(child.frames) for child in thread.process.children())
+    resting = sum(duty.resting for duty in duties if duty and duty.loop.name == "Pool")
+    return workers is not None and 0 < len(members(python.objects, workers)) <= resting
+
+
+def _is_pools(thread: Thread) -> bool:
+    return thread.frame_in("/pool.py", "_handle_tasks", "_handle_results") is not None
