@@ -65,7 +65,9 @@ def test_a_long_pipeline_goes_on_below_and_ends_at_its_head():
 
 def test_waits_are_shown_before_a_verdict_and_beyond_the_host():
     waiting = row(0, "waiting", "all_reduce", 6)
-    text = picture([waiting, row(1, "working", "all_reduce", 5, done=True)])
+    text = picture(
+        [replace(waiting, waits_for=(1,)), row(1, "working", "all_reduce", 5, done=True)]
+    )
     assert "─waits for─▶ │ working after all_reduce #5" in text
     assert "a rank on another host" in picture([waiting], world_size=2)
 

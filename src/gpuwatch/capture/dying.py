@@ -13,6 +13,7 @@ from gpuwatch.capture import images, ptrace, stacks
 from gpuwatch.capture.unwinder import Unwound
 from gpuwatch.model.jobs import Death, MappedFile
 from gpuwatch.model.secrets import masked
+from gpuwatch.model.stacks import Frame, is_stdlib, user_frame
 from gpuwatch.sensors import fsdp
 from gpuwatch.sensors.jobs.identity import from_environment
 from gpuwatch.sensors.jobs.logfile import tail
@@ -101,10 +102,18 @@ def record(
             command=masked(procfs.arguments(pid)),
             collectives=fsdp.named(entries, fsdp.modules_of(target, entries, ())),
             capturing=stack,
+            left_at=_left_at(target) if code > 0 else None,
         )
         if stack:
             remains.image = _image(target, threads, remains)
     return remains
+
+
+def _left_at(target: Target) -> Frame | None:
+    """A script that ends has no frames left, and multiprocessing ends its workers in its own."""
+    holder = next((thread for thread in target.python_threads() if thread.holds_gil), None)
+    frames = [each.frame for each in holder.frames] if holder else []
+    return user_frame(frames) if frames and not is_stdlib(frames[0].file or "") else None
 
 
 def _file_at(target: Target, address: int) -> MappedFile | None:

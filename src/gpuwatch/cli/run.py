@@ -3,9 +3,11 @@
 import contextlib
 import errno
 import functools
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +34,7 @@ from gpuwatch.system.helpers import FOR_THE_JOB
 
 KILLED_A_HANG = 124
 _FORWARDED = (*FOR_THE_JOB, signal.SIGTSTP, signal.SIGCONT)
+_WINDING_DOWN = 300.0  # seconds. A job that outlives a request to end by more has carried on.
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish")
 _NO_NATIVE = "crashes get faulthandler's Python frames only"
 
@@ -112,7 +115,7 @@ class _Run:
     def __init__(self, engine: Engine, command: Sequence[str], kill: KillRule | None) -> None:
         self._engine, self._command, self._rule = engine, command, kill
         self._suspended = threading.Event()
-        self._received: set[int] = set()
+        self._received: dict[int, float] = {}  # when each signal last came
         self.killed = self.interrupted = False
 
     def to_the_end(self) -> tuple[int, Report]:
@@ -147,10 +150,11 @@ class _Run:
             return self._watch(supervision, started.pid)
 
     def _was_asked_to_end(self) -> bool:
-        return signal.SIGTERM in self._received or signal.SIGINT in self._received
+        asked = (self._received.get(n, -math.inf) for n in (signal.SIGTERM, signal.SIGINT))
+        return time.monotonic() - max(asked) < _WINDING_DOWN
 
     def _pass_on(self, supervision: Supervision, number: int) -> None:
-        self._received.add(number)
+        self._received[number] = time.monotonic()
         supervision.forward(number)
 
     def _stderr_source(self) -> tuple[int | None, Callable[[], str | None]]:

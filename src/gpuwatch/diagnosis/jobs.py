@@ -79,9 +79,11 @@ class JobDiagnosis:
         history = self._histories[job.id]
         if job.solo:
             return self._followed(job, now, history)
-        findings = self._distributed(job, now, history)
+        hung, findings = history.alert is not None, self._distributed(job, now, history)
         if job.root is not None and (history.failed or history.alert):
             self._explained.add(job.root)
+        elif hung and job.live:
+            self._explained.discard(job.root or 0)  # it has recovered
         return findings
 
     def standing_alert(self, job: JobState) -> list[Finding]:

@@ -57,7 +57,9 @@ class Failure:
 
     @property
     def site(self) -> Frame | None:
-        """The user's line, as far as a log gives it."""
+        """The user's line, as far as a log or the tracer gives it."""
+        if self.silent and self.death is not None and self.death.left_at is not None:
+            return self.death.left_at
         threads = sorted(self.threads, key=lambda thread: not thread.current)
         return user_frame(self.python or (threads[0].frames if threads else ()))
 

@@ -16,6 +16,7 @@ from gpuwatch.model.stacks import Frame, is_user_frame
 Meaning = Literal[
     "trains", "runs_backward", "loads_data", "debugs", "awaits_nodes", "keeps_house",
     "polls_for_requests", "waits_for_requests", "reads_a_queue", "may_serve", "awaits_remote_work",
+    "hands_over_tensors",
 ]  # fmt: skip
 
 

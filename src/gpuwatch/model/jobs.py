@@ -101,6 +101,7 @@ class Death(Struct, frozen=True):
     stderr: str | None = None  # if it had a file of its own
     kernel_line: str | None = None
     out_of_memory: bool = False  # on the kernel's or the cgroup's evidence
+    left_at: Frame | None = None  # where it exited in mid-call, as os._exit does; only if traced
     missed: bool = False  # it was killed, and the program that it worked for lived on or failed
 
     @property

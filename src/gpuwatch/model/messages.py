@@ -25,6 +25,8 @@ WORKER_KILLED = re.compile(
     r"DataLoader (?:worker|process) \(pid (\d{1,8})\) (?:exited )?"  # torch, and Paddle
     rf"is killed by signal: ({SIGNAL_TEXT})"
 )
+WORKER_EXITED = re.compile(r"DataLoader worker \(pid (\d{1,8})\) exited .*? exit code (\d{1,3})")
+LOST_CONNECTION = re.compile(r"Connection\w+Error|BrokenPipeError|EOFError|FileNotFoundError")
 GPU_TROUBLE = re.compile(
     r"(?:CUDA|HIP) (?:error: |out of memory)|CU(?:BLAS|DNN)_STATUS_|\[CUDA\]: "
 )

@@ -2,12 +2,14 @@
 
 import functools
 import os
+import signal
 import time
 from typing import NamedTuple
 
 from gpuwatch.system import syscalls
 
 TICKS = os.sysconf("SC_CLK_TCK")
+STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _PF_EXITING, _PF_FORKNOEXEC, _PF_KTHREAD = 0x4, 0x40, 0x200000
 
 
@@ -16,6 +18,7 @@ class Stat(NamedTuple):
     name: str
     state: str
     parent: int
+    terminal: int  # 0 if it has none
     flags: int
     faults: int
     cpu: float  # seconds
@@ -34,6 +37,11 @@ class Stat(NamedTuple):
     def forked(self) -> bool:
         """It has not called exec, so its memory began as a copy of its parent's."""
         return bool(self.flags & _PF_FORKNOEXEC)
+
+    @property
+    def stopped(self) -> bool:
+        """By a signal. gpuwatch's tracer leaves a stop's cause unconsumed, so it still shows."""
+        return self.state == "T" or (self.state == "t" and self.exit_code & 0xFF in STOP_SIGNALS)
 
     @property
     def exiting(self) -> bool:
@@ -79,6 +87,7 @@ def stat(pid: int, tid: int | None = None) -> Stat:
         head.partition(b"(")[2].decode(errors="replace"),
         fields[0].decode(),
         int(fields[1]),
+        int(fields[4]),
         int(fields[6]),
         int(fields[7]) + int(fields[9]),
         (int(fields[11]) + int(fields[12])) / TICKS,

@@ -114,7 +114,8 @@ def _was_seen_first(failure: Failure) -> bool:
 def _is_vague(failure: Failure) -> bool:
     """An exit that any failure would give, and so no cause unless there is no other."""
     nameless = failure.rank is None and failure.sign.form in _ECHOES
-    return failure.silent and (nameless or (failure.code or 0) > 0)
+    abrupt = failure.first and failure.site is not None
+    return failure.silent and not abrupt and (nameless or (failure.code or 0) > 0)
 
 
 def _is_bare_abort(failure: Failure) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from gpuwatch.model import messages
 from gpuwatch.model.deaths import Failure, Observed
+from gpuwatch.model.frames import duty_of, shows
 from gpuwatch.model.logs import Exit, FailedTest, Fault, Log, Raised, Sign
 from gpuwatch.model.stacks import Frame, below_handlers, is_user_frame
 
@@ -26,7 +27,7 @@ def gather(logs: Sequence[Log], observed: Sequence[Observed] = ()) -> list[Failu
     exits = [*observed, *(sign for log in logs for sign in log.of(Exit))]
     faults = _merged([sign for log in logs for sign in log.of(Fault)])
     fatal = _fatal(logs, bool(faults), exits, watched=bool(observed))
-    failures = [*faults, *map(from_exception, fatal)]
+    failures = [*faults, *(_as_the_worker_told_it(from_exception(each), logs) for each in fatal)]
     failures += _unexplained(exits, failures)
     order = {log.name: number for number, log in enumerate(logs)}
     sure = (f for f in failures if f.code or not (isinstance(f.sign, Fault) and f.sign.doubtful))
@@ -140,7 +141,27 @@ def from_exception(raised: Raised) -> Failure:
     if killed := messages.WORKER_KILLED.search(raised.message):
         failure.pid, failure.code = int(killed[1]), -messages.SIGNAL_TEXTS[killed[2]]
         failure.forms.add("dataloader")
+    elif exited := messages.WORKER_EXITED.search(raised.message):
+        failure.pid, failure.code = int(exited[1]), int(exited[2])
+        failure.forms.add("dataloader")
+    elif messages.LOST_CONNECTION.match(raised.error) and shows(
+        "hands_over_tensors", raised.frames
+    ):
+        failure.role = "relay"
     return failure
+
+
+def _as_the_worker_told_it(failure: Failure, logs: Sequence[Log]) -> Failure:
+    """A DataLoader gives only the status of a worker that raised outside its data set."""
+    if "dataloader" not in failure.forms or failure.code != 1:
+        return failure
+    earlier = (r for log in logs for r in log.of(Raised) if _from(r).before(failure))
+    own = [r for r in earlier if r.error and (duty := duty_of(r.frames)) and duty.loop.name]
+    if not own:
+        return failure
+    told = from_exception(own[-1])
+    told.rank, told.pid, told.confirmed = failure.rank, failure.pid, True
+    return told
 
 
 def was_ended(sign: Exit) -> bool:

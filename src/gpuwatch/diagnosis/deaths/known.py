@@ -127,13 +127,11 @@ def _is_vague(verdict: DeathVerdict, lead: Failure | None) -> bool:
 
 def _explained(verdict: DeathVerdict, noted: Noted) -> DeathVerdict:
     entry = noted.known
+    fate = verdict.fate if entry.role == "consequence" else None
     # A signal that was seen says more of how a process died than its launcher's words do.
-    seen = (
-        entry.role == "consequence" and verdict.fate is not None and verdict.fate.signal is not None
-    )
-    kind = verdict.kind if seen or entry.kind is None else entry.kind
+    kind = verdict.kind if (fate and fate.signal) or entry.kind is None else entry.kind
     verdict = replace(verdict, severity=entry.severity or verdict.severity)
-    if seen and verdict.fate is not None and verdict.fate.failure.death is not None:
+    if fate and fate.failure.death and (fate.signal or fate.failure.silent):
         return verdict  # the line only repeats that a process died, and the watch saw which and how
     keeps_culprit = verdict.fate is not None and not entry.innocent
     if keeps_culprit and (noted.own or noted.rank in (None, *(f.rank for f in verdict.failures))):

@@ -7,6 +7,7 @@ from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.diagnosis.hangs.needs import unanswering
 from gpuwatch.model.collectives import Collective
 from gpuwatch.model.deaths import Observed
+from gpuwatch.model.frames import duty_of, programs
 from gpuwatch.model.incidents import Ending
 from gpuwatch.model.jobs import HARDWARE_SIGNALS, SHUTDOWN, Death, JobState, RankState
 from gpuwatch.model.logs import Raised
@@ -72,7 +73,9 @@ def _is_abnormal(death: Death, job: JobState) -> bool:
         waiting = not job.bare and any(rank.call for rank in job.live)
         return waiting or (lone and _died_of_an_exception(job, surely=True))
     if death.code > 0 and lone:
-        return _died_of_an_exception(job, surely=False)
+        # A server or a notebook's kernel does not exit with an error in the course of things.
+        served = any(duty_of(rank.frames) for rank in job.ranks if rank.pid == death.pid)
+        return served or death.left_at is not None or _died_of_an_exception(job, surely=False)
     return death.code != 0 and not job.bare
 
 
@@ -94,8 +97,8 @@ def _on_purpose(job: JobState, deaths: Sequence[Death]) -> bool:
     number = -(first.code or 0)
     if first.out_of_memory or first.is_crash:
         return False
-    if first.code == 1 and job.command.startswith("ray::") and not _names_a_cause(job):
-        return True  # that is how Ray ends the workers of a finished run. Their errors end nothing.
+    if first.code == 1 and job.command.startswith(programs().exit_with_1):
+        return not _names_a_cause(job)
     if number in ASKED_TO_END or first.code in (130, 143):
         others = [rank.death for rank in job.ranks if rank.pid != first.pid]
         failed = [d for d in others if d and (d.code or 0) > 0 and d.code != first.code]

@@ -17,7 +17,7 @@ from gpuwatch.diagnosis.hangs.mismatch import find_mismatch, with_uneven_groups
 from gpuwatch.diagnosis.hangs.stalls import find_stall
 from gpuwatch.diagnosis.hangs.standstills import find_standstill
 from gpuwatch.diagnosis.hangs.unfinished import with_evident_waits
-from gpuwatch.model.frames import has_a_request
+from gpuwatch.model.frames import duty_of
 from gpuwatch.model.hangs import Certainty, HangSettings, HangVerdict, Stall, Wait
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.stacks import Frame
@@ -63,11 +63,10 @@ def diagnose_hang(
 
 
 def is_suspended(job: JobState) -> bool:
-    """By Ctrl-Z or the scheduler. Nobody suspends a notebook's kernel alone in mid-cell."""
-    return bool(job.live) and all(
-        each.state == "stopped" and not (each.stopped_alone and has_a_request(each.frames))
-        for each in (*job.live, *job.parents)
-    )
+    """By Ctrl-Z or the scheduler. Nobody suspends a server or a notebook's kernel by itself."""
+    live = (*job.live, *job.parents)
+    singled_out = all(each.stopped_alone and duty_of(each.frames) for each in live)
+    return not singled_out and all(each.state == "stopped" for each in live)
 
 
 def _verdict(

@@ -69,6 +69,10 @@ def _since(reason: Reason, found: Graph, clock: Clock, *, watched: bool) -> floa
     """Of the time before the watch began, all that is known is that no collective was made."""
     job, times = found.groups.job, [ends.quiet_since(reason, clock)]
     times += (wait.since for wait in found.inferred.values())
+    if not ends.shows_a_fault(
+        reason
+    ):  # it may have been waiting for one that has only now finished
+        times += (activity.unworked_since(job.processes[i], clock.threshold) for i in found.idle)
     times += (at for rank in job.live for at in rank.completed_at.values())
     for each in reason.ranks:
         first = each.activity[0].at if each.activity else 0.0

@@ -53,6 +53,8 @@ def words_for(fate: Fate, aftermath: Aftermath, *, several: bool) -> Words:
             if death is not None and aftermath.job.stderr is None:
                 hint = "" if death.traced else f" {_where_the_stack_is(aftermath)}"
                 advice = f"See its output.{hint}"
+            if death is not None and death.left_at is not None:
+                advice = f"It left at {death.left_at} with no clean-up, as os._exit does."
             if fate.ending is Ending.VANISHED:
                 return Words("exited and the kernel did not say how", advice)
             return Words(f"exited with status {failure.code}", advice)

@@ -197,7 +197,7 @@ class Thread(NamedTuple):
             self.tid if as_thread else None,
             re.sub(r"^Thread-\d+(?: \((.*)\))?$", r"\1", name or "")[:60] or None,
             user_frame(self.frames),
-            stopped=process.stat.state == "T",
+            stopped=process.stat.stopped,
             executable=process.stat.name,
         )
 

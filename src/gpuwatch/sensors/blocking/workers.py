@@ -33,13 +33,13 @@ def busy_worker(thread: Thread, wanted: Callable[[frames.Loop], bool]) -> Step |
     def claim(step: Step) -> tuple[bool, bool]:
         assert step.holder is not None
         item = step.holder.self_of(step.holder.frame_in("/futures/thread.py", "run"))
-        return item.get("future") == future, step.holder.process.stat.state == "T"
+        return item.get("future") == future, step.holder.process.stat.stopped
 
     busy = [
         Step(Obstacle(Blocker.WORKER, duty.loop.name), worker)
         for worker in (*thread.process.children(), *thread.others())
         if (duty := frames.duty_of(worker.frames)) and wanted(duty.loop)
-        if not duty.resting or worker.process.stat.state == "T"
+        if not duty.resting or worker.process.stat.stopped
     ]
     return max(busy, key=claim, default=None)
 

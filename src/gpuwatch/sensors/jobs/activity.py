@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,7 +14,6 @@ _TRANSPORT = re.compile(
     r"gloo_|pt_gloo|pt_nccl|pt_tcpstore|NCCL |cuda[-0-9]|async$|event_engine|grpc"
 )
 _STATES: dict[str, RunState] = {"R": "running", "T": "stopped", "D": "disk-sleep"}
-_STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _TRACER_PAUSE = 1.5  # seconds. A tracer that only takes stacks lets go sooner.
 _OWN_TRACER_PAUSE = 30.0
 
@@ -75,10 +73,9 @@ class Meter:
         elif self._traced is None or self._traced[0] != wakeups:
             self._traced = wakeups, now
         held = now - self._traced[1] if self._traced else 0.0
-        # gpuwatch's tracer leaves a stop's cause unconsumed, so the kernel still shows it. A
-        # debugger takes it.
+        # A debugger takes the cause of a stop, and gpuwatch's tracer does not.
         cause = thread.exit_code & 0xFF if thread.state == "t" else 0
-        if cause in _STOP_SIGNALS or self._frozen():  # the last as by `docker pause`
+        if thread.stopped or self._frozen():  # the last as by `docker pause`
             return "stopped"
         if cause:  # the tracer is recording its crash, or has yet to get a core
             return "running" if held < _OWN_TRACER_PAUSE else "stopped"
@@ -95,9 +92,11 @@ class Meter:
 
 
 def is_stopped_alone(pid: int) -> bool:
-    """By a signal or a debugger, where a freezer or a scheduler would stop its parent too."""
+    """Ctrl-Z needs a terminal, and a freezer or a scheduler would stop its parent too."""
     own = procfs.stat(pid)
-    return own.state in "Tt" and procfs.stat(own.parent or pid).state not in "Tt"
+    return (
+        own.state in "Tt" and not own.terminal and procfs.stat(own.parent or pid).state not in "Tt"
+    )
 
 
 def awaits_input(pid: int) -> bool:
