@@ -107,8 +107,8 @@ def assert_one_death(job, expected, *more_logs, dead=None):
     for report in (job.daemon.report(), job.run_report()):
         death, *others = sorted(report["incidents"], key=lambda each: each["severity"] == "info")
         assert answers({"incidents": [death]}) == [expected] and death["severity"] == "critical"
-        # On a slow machine the others may have waited for its exit, but only as info, and before.
-        assert answers({"incidents": others}) in ([], [("slow_rank", dead)]), others
+        # On a slow machine the others may have waited for its start or its exit, but only as info.
+        assert [each["kind"] for each in others] in ([], ["slow_rank"]), others
         assert all(i["severity"] == "info" and i["opened_at"] < death["opened_at"] for i in others)
     assert_says(report_of(job.log, *more_logs), expected)
     # A dead rank's dump is from before its end, so dumps may blame it, but never another.

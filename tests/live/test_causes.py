@@ -165,7 +165,7 @@ def test_a_deadlocked_trial_ends_at_stall_after_with_both_lines(box):
     (incident,) = stress(box, PROGRAMS / "blocked.py", "python_locks")["incidents"]
     assert incident["kind"] == "hang" and incident["waited_seconds"] < 100
     assert incident["culprits"][0]["frame"]["function"] == "python_locks"
-    assert "in other_python_order waits for a lock" in incident["advice"]
+    assert "in other_python_order" in incident["summary"] and incident["proved"]
 
 
 @pytest.mark.parametrize(

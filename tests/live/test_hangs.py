@@ -40,11 +40,11 @@ def assert_names(incident, kind, ranks, function, path=SCENARIOS):
 
 HANGS = [
     ("stuck_polling", "stalled_rank", [0], "polls for /never"),
-    ("stuck_gil", "stalled_rank", [2], "holding the GIL"),
+    ("stuck_gil", "stalled_rank", [2], "holds the GIL and sleeps"),
     ("stopped", "stalled_rank", [1], "is stopped"),
-    ("stuck_in_thread", "stalled_rank", [1], "idle"),
+    ("stuck_in_thread", "stalled_rank", [1], "rank 1 sleeps"),
     ("async_missing", "stalled_rank", [1], "all_reduce #21"),
-    ("pipeline_stall", "stalled_rank", [0], "idle"),
+    ("pipeline_stall", "stalled_rank", [0], "rank 0 sleeps"),
     ("mismatch_op", "collective_mismatch", [1], "different collective"),
     ("mismatch_silent", "collective_mismatch", [0], "different dtype"),
     ("skipped_call", "collective_mismatch", [1], "different collective"),

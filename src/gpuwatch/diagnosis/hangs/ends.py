@@ -87,7 +87,8 @@ def _by_chain(process: RankState, clock: Clock) -> Certainty | None:
         sure = not spin.stirs and (spin.holder or (process.call and not process.on_gpu))
         return Certainty.SUSPECTED if sure else Certainty.COULD_BE_WORK
     if (ago := chains.holder_worked_ago(process)) is not None and ago < clock.threshold:
-        return Certainty.IS_WORK
+        guessed = any(link.presumed for link in process.obstacles)
+        return Certainty.COULD_BE_WORK if guessed else Certainty.IS_WORK
     if chains.shows_a_fault(process):
         return Certainty.SUSPECTED
     unseen = works_elsewhere(process) or frames.shows("awaits_nodes", process.frames)
@@ -130,7 +131,8 @@ def quiet_since(end: Reason, clock: Clock) -> float:
     if end.certainty is Certainty.IS_WORK or end.cause in (Cause.EXITED, Cause.STOPPED):
         return -math.inf
     own = (activity.unworked_since(each, clock.threshold) for each in end.ranks)
-    holders = (clock.now - ago for ago in map(chains.holder_worked_ago, end.ranks) if ago)
+    sure = (each for each in end.ranks if not any(link.presumed for link in each.obstacles))
+    holders = (clock.now - ago for ago in map(chains.holder_worked_ago, sure) if ago)
     return max(*own, *holders, -math.inf)
 
 

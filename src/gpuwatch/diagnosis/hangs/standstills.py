@@ -24,6 +24,10 @@ def find_standstill(found: Graph, clock: Clock) -> Stall | None:
     reason = ends.judge(last, wait, clock)
     if reason is None or reason.cause is Cause.WORKING:
         return None
+    # A shell's counters cover all that it has started, also programs that are no nodes.
+    shells = (job.processes[i] for i, each in found.inferred.items() if each.via is Via.CHILD)
+    if reason.cause is Cause.BLOCKED and any(activity.busy(each, clock.window) for each in shells):
+        return None
     culprit, others = reason.ranks[0], [job.processes[index] for index in waiters]
     awaited = job.solo or wait is not None or frames.has_a_request(culprit.frames)
     evident = ends.shows_a_fault(reason) or reason.cause is Cause.AWAITS_OWN_GPU

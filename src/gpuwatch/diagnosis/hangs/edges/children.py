@@ -21,9 +21,5 @@ def waits(job: JobState, free: Mapping[int, RankState]) -> Iterator[tuple[int, W
             for pid in (holders if process.frames else process.children)
             if pid in index_of
         ]
-        on_gpu = any(job.processes[child].awaits_gpu for child in below)
-        if process.activity and (on_gpu or not activity.busy(process, process.activity[-1].at - 3)):
-            yield (
-                index,
-                Wait(activity.still_since(process) or 0.0, frozenset(below[:1]), via=Via.CHILD),
-            )
+        since = activity.still_since(process) or 0.0
+        yield index, Wait(since, frozenset(below[:1]), via=Via.CHILD)
