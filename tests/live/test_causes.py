@@ -57,11 +57,16 @@ HANGS = [
         ["vision_encoder > gather"],
     ),
     ("skips_a_block", "collective_mismatch", [1], "forward", ["module text", "module vision"]),
+    ("downloads_in_asyncio", "stalled_rank", [0], "download", ["awaits Event.wait"]),
+    ("key_never_set", "stalled_rank", [1], "key_never_set", ["weights/4"]),
+    ("extra_group", "startup_hang", [], None, ["different groups", "new_group"]),
+    ("two_threads_share_a_group", "collective_mismatch", [], None, ["two threads", "in save"]),
 ]
 PROOFS = [
     ("killed_build", "hang", [0, 1], "killed_build", ["/lock, which nobody", "24.0 h old"]),
     ("forked_under_a_mutex", "stalled_rank", [1], "decode", ["did not survive the fork"]),
     ("cannot_exit", "stalled_rank", [1], "cannot_exit", ["ValueError", "(uploader)"]),
+    ("feeder_dies", "stalled_rank", [1], "feeder_dies", ["thread fill has died: ValueError"]),
 ]
 
 

@@ -75,7 +75,7 @@ def test_names_the_rank_and_line(box, cases):
     "names",
     [
         "long_compute straggler slow_worker subgroups overlap",
-        "ping_pong uneven_arguments restarts preparation",
+        "ping_pong uneven_arguments restarts preparation busy_server",
         "compile slow_download shared_cache long_call_with_the_gil",
     ],
 )
@@ -90,6 +90,16 @@ def test_healthy_jobs_raise_no_alarm_though_they_overload_the_machine(box, daemo
     wait_for(all_have_ended, timeout=170)
     assert all(box.marked(f"{name}/done-{n}") for name in names for n in range(3))
     assert len(seen) >= len(names) and daemon.alarms() == [], daemon.log.read_text()
+
+
+def test_a_silent_mismatch_among_more_calls_than_are_decoded(box, daemon):
+    with box.gate():
+        box.job("mismatch_in_a_burst")
+        daemon.wait_until_it_sees(seq=10)
+        daemon.process.send_signal(signal.SIGSTOP)
+    wait_for(lambda: all(box.marked(f"burst-{rank}") for rank in range(3)))
+    daemon.process.send_signal(signal.SIGCONT)
+    assert_names(daemon.alarm(), "collective_mismatch", [1], "mismatch_in_a_burst")
 
 
 def test_a_rank_that_writes_a_checkpoint_is_only_slow(box, daemon):

@@ -1,5 +1,6 @@
 """Jobs whose verdict has to give the cause. They are launched as those of scenarios.py are."""
 
+import asyncio
 import atexit
 import ctypes
 import fcntl
@@ -193,6 +194,49 @@ def retries(rank):
                 attempts += 1
                 time.sleep(0.25)  # culprit
         reduce()
+
+
+def feeder_dies(rank):
+    batches = queue.Queue()
+    for faulty in steps(rank, 1):
+        if faulty:
+            threading.Thread(target=blocked.fill, args=(batches,)).start()
+            batches.get()  # culprit
+        reduce()
+
+
+def downloads_in_asyncio(rank):
+    async def download():
+        await asyncio.Event().wait()  # culprit
+
+    for faulty in steps(rank, 0):
+        if faulty:
+            asyncio.run(download())
+        dist.broadcast(torch.ones(8), src=0)
+
+
+def key_never_set(rank):
+    store, version = dist.distributed_c10d._get_default_store(), 4
+    for faulty in steps(rank, 1):
+        if faulty:
+            store.get(f"weights/{version}")  # culprit
+        reduce()
+
+
+def extra_group(rank):
+    if rank == 0:
+        dist.new_group([0])
+    dist.new_group([0, 1])
+
+
+def two_threads_share_a_group(rank):
+    def save():
+        dist.broadcast(torch.ones(8), src=0)
+
+    if rank == 0:
+        threading.Thread(target=save).start()
+        time.sleep(3600)
+    reduce()
 
 
 def mapped_file_shrinks(rank):

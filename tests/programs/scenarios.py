@@ -19,6 +19,7 @@ import os
 import queue
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -170,6 +171,17 @@ def mismatch_size(rank):
 def mismatch_silent(rank):
     for faulty in steps(rank, 0):
         dist.all_reduce(torch.ones(8, dtype=torch.int32 if faulty else torch.float32))  # culprit
+    time.sleep(3600)
+
+
+def mismatch_in_a_burst(rank):
+    """It does not hang, and far more calls follow it at once than are decoded."""
+    healthy(rank, 10)
+    wait_at_gate()
+    for call in range(1500):
+        odd = call == 300 and rank == 1
+        dist.all_reduce(torch.ones(8, dtype=torch.int32 if odd else torch.float32))  # culprit
+    mark(f"burst-{rank}")
     time.sleep(3600)
 
 
@@ -482,6 +494,28 @@ def healthy_slow_download(rank):
         port = int(subprocess.Popen(command, stdout=subprocess.PIPE).stdout.readline())
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         direct.open(f"http://127.0.0.1:{port}/weights", timeout=60).read()
+    dist.barrier()
+
+
+BUSY_SERVER = """
+import socket, sys, time
+server = socket.create_server(("127.0.0.1", 0))
+if __import__("os").fork():
+    sys.exit(print(server.getsockname()[1]))
+sys.stdout.close()
+client, end = server.accept()[0], time.monotonic() + float(sys.argv[1])
+while time.monotonic() < end:
+    pass
+"""
+
+
+def healthy_busy_server(rank):
+    """Rank 0 waits for a reply that a server on this host is working out."""
+    reduce()
+    if rank == 0:
+        command = [sys.executable, "-c", BUSY_SERVER, str(LONG)]
+        port = int(subprocess.Popen(command, stdout=subprocess.PIPE).stdout.readline())
+        socket.create_connection(("127.0.0.1", port)).recv(1)
     dist.barrier()
 
 

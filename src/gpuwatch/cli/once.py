@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpuwatch import config
 from gpuwatch.cli import output
 from gpuwatch.model.errors import UserError
-from gpuwatch.model.hangs import HangSettings
+from gpuwatch.model.hangs import PATIENCE, HangSettings
 from gpuwatch.model.progress import Measures
 from gpuwatch.model.report import EXIT_CODES, Report, Source, status_of
 from gpuwatch.model.text import count
@@ -107,8 +107,6 @@ class _Check:
 
     def cycle(self, engine: "Engine", pid: int | None) -> "View":
         from gpuwatch.cli import selection
-        from gpuwatch.diagnosis.hangs.policy import PATIENCE
-        from gpuwatch.engine.patience import is_undersampled
 
         began = time.monotonic()
         engine.run(self._has_the_driver, pause=_LOOK_EVERY)
@@ -139,9 +137,7 @@ class _Check:
             later = any(self._jobs is None or job in self._jobs for job in view.not_yet_due())
             self._report_progress(view.report, waiting=bool(watched))
             if watched and now > due + 2 * PATIENCE * view.stall_after and not stressing:
-                self._gave_up = any(
-                    is_undersampled(job, view.at, view.stall_after) for job in view.jobs
-                )
+                self._gave_up = bool(view.undersampled)
                 later &= not self._gave_up
             return view.failed or (not stressing and (not watched or (now > due and not later)))
 

@@ -16,7 +16,7 @@ from gpuwatch.model.report import Job, Trail
 
 _TRAIL, _AHEAD = 24, 3  # calls in a trail, and how many of them may follow the one in question
 _GROUPS = 4
-_SEARCHED = 48  # entries of each rank, while nothing is wrong
+_SEARCHED = 32  # entries of each rank, while nothing is wrong
 
 
 def overview(

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from operator import attrgetter
 
 from gpuwatch.diagnosis.hangs import activity
 from gpuwatch.diagnosis.hangs.edges.calls import heads
@@ -58,7 +57,7 @@ def rows(
         call = rank.call if entry is None and rank.death is None else None
         frame = rank.line(entry) if entry or rank.death is None else None
         if done := entry is None and call is None and bool(rank.collectives):
-            entry = max(rank.collectives, key=attrgetter("at"))
+            entry = rank.last_collective or rank.collectives[-1]
             frame = frame or user_frame(entry.frames)
             # gloo also retires a call that failed, so a dead rank may have ended inside it.
             done = rank.death is None or _overtaken(job, entry)

@@ -1,6 +1,6 @@
 """What a tick has made of one job."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from typing import NamedTuple
 
 from gpuwatch.model.incidents import Ending, Finding
@@ -19,5 +19,7 @@ class Diagnosed(NamedTuple):
     trial: bool = False
     straggler: Finding | None = None
     ending: Ending | None = None
+    undecided: Set[object] = frozenset()  # these two only for a command that waits for an answer
+    undersampled: bool = False
     unhurried: bool = False  # it need only be read now and then
     ruled_out: Collection[Kind] = ()  # of what an earlier watch may have found in this job

@@ -17,7 +17,7 @@ from gpuwatch.diagnosis.overview import overview
 from gpuwatch.engine.devices import RankDevices
 from gpuwatch.engine.diagnosed import REPORT_IT, Diagnosed
 from gpuwatch.engine.pace import PaceWatch
-from gpuwatch.engine.patience import needs_a_look, undecided_waits
+from gpuwatch.engine.patience import is_undersampled, needs_a_look, undecided_waits
 from gpuwatch.model.incidents import Finding
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
@@ -44,7 +44,7 @@ class Examiner:
         brisk: bool,
     ) -> None:
         self._tracker, self._config = tracker, config
-        self._tracer, self._is_trial = tracer, is_trial
+        self._tracer, self._is_trial, self._brisk = tracer, is_trial, brisk
         self._diagnosis = JobDiagnosis(config.for_hangs)
         self._collector, self._gpu_waits = Collector(wake), GpuWaits(wake)
         self._inspector, self._devices = Inspector(), RankDevices()
@@ -155,7 +155,11 @@ class Examiner:
         launcher = job.solo and any(not j.solo and j.root == job.root for j in self._jobs)
         trial = self._is_trial(job)
         shown = None if trial or launcher else listed
-        return Diagnosed(job, findings, settled, shown, trial, ending=ending_of(job))
+        placed = Diagnosed(job, findings, settled, shown, trial, ending=ending_of(job))
+        if not self._brisk:
+            return placed
+        sparse = is_undersampled(job, self._sampled_at, self._config.stall_after)
+        return placed._replace(undecided=undecided_waits(job), undersampled=sparse)
 
     def stacks(self, job: JobState) -> tuple[ProcessStack, ...]:
         return job_stacks(job, self._tracer(job), pause=self._config.trace)

@@ -176,6 +176,8 @@ class Engine:
                 driver_starting=state.driver_starting,
                 expects_jobs=self._jobs.expects_jobs,
                 undecided_machine=self._machine.undecided,
+                undecided={each.job.id: each.undecided for each in diagnosed},
+                undersampled=frozenset(each.job.id for each in diagnosed if each.undersampled),
                 source_seconds=self._jobs.seconds
                 | sensor.seconds
                 | {"store": incidents.store_seconds},

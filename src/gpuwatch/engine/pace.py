@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from gpuwatch.config import WatchConfig
-from gpuwatch.diagnosis.hangs.policy import PATIENCE
 from gpuwatch.diagnosis.pace.history import PaceHistory
 from gpuwatch.diagnosis.wording.stragglers import straggler_finding
+from gpuwatch.model.hangs import PATIENCE
 from gpuwatch.model.incidents import Finding
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.pace import Pace

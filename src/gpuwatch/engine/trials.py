@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import asdict, replace
 
 from gpuwatch.capture.supervision import Supervision
-from gpuwatch.diagnosis.hangs.standstills import out_of_time
-from gpuwatch.diagnosis.wording.hangs import hang_finding
 from gpuwatch.engine.diagnosed import Diagnosed
 from gpuwatch.engine.jobs import JobWatch
 from gpuwatch.engine.machine import MachineWatch
@@ -82,6 +80,10 @@ class Trials:
                     self._wake()
         if (finding := self.verdict(pid)) is not None or overdue is None or not own:
             return finding
+        # `--once` on a machine with no jobs is spared these imports.
+        from gpuwatch.diagnosis.hangs.standstills import out_of_time
+        from gpuwatch.diagnosis.wording.hangs import hang_finding
+
         job = min((each.job for each in own), key=lambda job: job.solo)
         finding = hang_finding(out_of_time(job, overdue, time.monotonic()))
         return replace(finding, stacks=self._jobs.stacks(job), gpus=self.machine.gpus)

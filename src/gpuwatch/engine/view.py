@@ -1,18 +1,19 @@
 """What one tick saw. It is replaced whole, so any thread may use it without holding up the next."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence, Set
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from gpuwatch.engine.patience import is_undersampled, undecided_waits
 from gpuwatch.engine.progress import job_progress
-from gpuwatch.engine.snapshots import take
-from gpuwatch.formats.snapshots.schema import Snapshot
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.progress import Measures
 from gpuwatch.model.report import Report
 from gpuwatch.model.stacks import ProcessStack
+
+if TYPE_CHECKING:
+    from gpuwatch.formats.snapshots.schema import Snapshot
 
 
 class View(Struct, frozen=True):
@@ -25,6 +26,8 @@ class View(Struct, frozen=True):
     driver_starting: bool = False
     expects_jobs: bool = False  # processes have come onto GPUs, and are yet to be looked at
     undecided_machine: frozenset[Hashable] = frozenset()
+    undecided: Mapping[str, Set[object]] = {}  # by job, a token for each wait that could be a hang
+    undersampled: frozenset[str] = frozenset()  # jobs that wait, and were read too seldom
     source_seconds: dict[str, float] = {}
     trials: dict[str, dict[str, int]] = {}  # by workload and outcome
 
@@ -33,13 +36,13 @@ class View(Struct, frozen=True):
         opened = (i for i in self.report.incidents if not i.resolved_at)
         judged = {i.job for i in opened if i.kind is not Kind.STRAGGLER} - self.not_yet_due()
         listed = {job.id for job in self.report.jobs if among is None or job.id in among} - judged
-        waits = {token for job in self.jobs if job.id in listed for token in undecided_waits(job)}
+        waits = {token for job in listed for token in self.undecided.get(job, ())}
         return waits | {job.id for job in self.report.jobs if job.id in listed and job.pace.pending}
 
     def not_yet_due(self) -> set[str | None]:
         """The jobs with a wait that could be work, or that is being looked into."""
         unknown = {job.id for job in self.jobs if any(r.awaits_gpu is None for r in job.ranks)}
-        unknown |= {job.id for job in self.jobs if is_undersampled(job, self.at, self.stall_after)}
+        unknown |= self.undersampled
         unknown |= {job.id for job in self.report.jobs if job.pace.pending}
         patient = (i for i in self.report.incidents if i.warning_in_seconds is not None)
         return {incident.job for incident in patient if not incident.resolved_at} | unknown
@@ -52,6 +55,8 @@ class View(Struct, frozen=True):
 
     def snapshot(
         self, report: Report, stacks: Mapping[str, Sequence[ProcessStack]] | None = None
-    ) -> Snapshot:
+    ) -> "Snapshot":
         """Of what is in `report`, likewise."""
+        from gpuwatch.engine.snapshots import take  # which `--once` is spared
+
         return take(report, self.jobs, self.at, self.stall_after, stacks or {})

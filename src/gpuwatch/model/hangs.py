@@ -14,6 +14,8 @@ from gpuwatch.model.obstacles import Obstacle
 from gpuwatch.model.stacks import Frame, is_plumbing, is_user_frame
 from gpuwatch.model.streams import Launch
 
+PATIENCE = 6  # times stall_after: each step of doubt, and of severity, takes this much longer
+
 
 class HangSettings(NamedTuple):
     stall_after: float = 10.0

@@ -163,7 +163,10 @@ class RankState(Struct, frozen=True):
 
     @property
     def last_collective(self) -> Collective | None:
-        return max(reversed(self.collectives), key=attrgetter("at"), default=None)
+        entries = self.collectives
+        if entries and entries[0].backend == entries[-1].backend:
+            return entries[-1]  # each backend's are in order
+        return max(reversed(entries), key=attrgetter("at"), default=None)
 
     @property
     def has_finished(self) -> bool:
@@ -242,6 +245,7 @@ class JobState(Struct, frozen=True):
     directory: str | None = None
     bare: bool = False  # it was found on a GPU, and has no process group
     parents: tuple[RankState, ...] = ()  # a server's engine and front end, which feed its ranks
+    agrees: bool = False  # its ranks' calls have been compared as they were read, and are alike
     was_idle: bool = False  # it has waited for requests of late
     under_run: bool = False  # a `gpuwatch run` in another process started it
     shares_store: bool = False  # and that one writes to our store

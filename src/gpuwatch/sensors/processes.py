@@ -25,8 +25,7 @@ from gpuwatch.system.deadlines import Guard
 
 _CONTAINER = re.compile(r"[/:-]([0-9a-f]{12})[0-9a-f]{52}\b")
 _SLURM_JOB = re.compile(r"slurm.*/job_(\d+)")
-_MANY = 16  # processes on GPUs, beyond which they too are read less often
-_OFF_GPU_PAUSE = 3.0  # seconds. Workers are many, and only their slow trend matters.
+_PAUSE = 3.0  # seconds. Only the slow trend of what a process uses matters.
 _LISTING_PAUSE = 30.0  # between looks at the files that a rank has open
 
 
@@ -57,7 +56,7 @@ class ProcessSensor:
         self._guard: Guard[int] = Guard()
 
     def sample(self, on_gpus: set[int], members: Mapping[int, Membership], pause: float) -> None:
-        """`pause` caps the time between readings of a process that is not on a GPU."""
+        """`pause` caps the time between readings of a process."""
         now, pids = time.monotonic(), on_gpus | members.keys()
         self._known = {pid: known for pid, known in self._known.items() if pid in pids}
         room = functools.cache(_room)
@@ -65,9 +64,10 @@ class ProcessSensor:
             {
                 pid: functools.partial(self._read, pid, pid in on_gpus, members.get(pid), room)
                 for pid in pids
-                if (pid in on_gpus and len(on_gpus) <= _MANY)
-                or pid not in self._known
-                or now - self._known[pid].read_at > min(pause, _OFF_GPU_PAUSE)
+                if (known := self._known.get(pid)) is None
+                or now - known.read_at > min(pause, _PAUSE)
+                or (known.use.job, known.use.rank) != members.get(pid, Membership())[:2]
+                or (pid in on_gpus and (known.lineage is None or known.details.cpu_percent is None))
             }
         )
 
@@ -116,7 +116,7 @@ class ProcessSensor:
 def _check_lineage(known: _Known, stat: procfs.Stat) -> None:
     """A new parent shows at once. Changes further up take a walk, which is made less often."""
     same_parent = known.lineage is not None and known.lineage[:1] == (stat.parent,)
-    if same_parent and known.read_at - known.walked_at < _OFF_GPU_PAUSE:
+    if same_parent and known.read_at - known.walked_at < _PAUSE:
         return
     known.walked_at = known.read_at
     if (lineage := procfs.ancestors(stat.pid)) != known.lineage:

@@ -5,15 +5,45 @@ in a GPU driver can hold for ever. Such a read can't be cancelled, so it is left
 thread, and its subject is not asked again until it returns.
 """
 
+import functools
 import logging
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 log = logging.getLogger(__name__)
+
+
+_IDLE_FOR = 30.0  # seconds, after which a spare thread ends
+_spare: "list[SimpleQueue[Callable[[], None]]]" = []
+os.register_at_fork(after_in_child=_spare.clear)
+
+
+def _start(work: Callable[[], None]) -> None:
+    """On a spare thread if there is one, as starting a thread costs more than most reads do."""
+    try:
+        _spare.pop().put(work)
+    except IndexError:
+        threading.Thread(target=_serve, args=([work],), daemon=True).start()
+
+
+def _serve(first: list[Callable[[], None]]) -> None:
+    inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+    first.pop()()
+    while True:
+        _spare.append(inbox)
+        try:
+            inbox.get(timeout=_IDLE_FOR)()
+        except Empty:
+            try:
+                return _spare.remove(inbox)
+            except ValueError:  # it has just been taken
+                inbox.get()()
 
 
 class Guard(Generic[K]):
@@ -30,6 +60,8 @@ class Guard(Generic[K]):
 
     def run(self, reads: Mapping[K, Callable[[], None]]) -> set[K]:
         """Run the reads in order, and return the keys of those that did not finish."""
+        if not reads:
+            return set()
         with self._changed:
             queue = deque(item for item in reads.items() if item[0] not in self._began)
             fresh = {key for key, _ in queue}
@@ -40,7 +72,7 @@ class Guard(Generic[K]):
                 if queue and (
                     not workers or (newest is not None and now - newest > self._patience)
                 ):
-                    threading.Thread(target=self._work, args=(queue,), daemon=True).start()
+                    _start(functools.partial(self._work, queue))
                     workers += 1
                 elif not queue and newest is not None and now - newest > self._deadline:
                     break

@@ -207,3 +207,34 @@ def test_a_slow_gpu_shows_in_its_clock(clock, named):
         finding = straggler_finding(verdict, job([rank(0)], 4), Pace(), 1)
         assert "loses up to 39% of its time waiting for rank 2" in finding.summary
         assert "GPU 2 runs at 1200 MHz, and the others at 1980" in finding.advice
+
+
+@pytest.mark.parametrize("slow_steps", [4, 8, 20, 60])
+def test_steps_are_still_timed_after_a_tenfold_slowdown(slow_steps):
+    def after(steps):
+        return simulate(2, lambda _, step: 0.2 if step < 200 else 2, PROGRAMS["buckets"], steps)[0]
+
+    history = watched(after(200))
+    history.update(after(200 + slow_steps), 120 + 2 * slow_steps, 10)
+    assert history.pace.step_seconds > (1.9 if slow_steps > 4 else 0)
+
+
+def test_old_samples_do_not_keep_a_rank_blamed_once_the_ranks_are_even():
+    def profile(waiting, doing):
+        place = Place((Frame("load", "/job/train.py", 5),), doing, 200)
+        return Profile(240, (place,), (waiting,) * 3, 0.0, 0.0, 0.0)
+
+    def after(steps):
+        return simulate(
+            2, lambda n, step: 0.2 + 0.2 * (n == 1 or step >= 80), PROGRAMS["plain"], steps
+        )[0]
+
+    history = PaceHistory()
+    history.update(after(80), 100, 10)
+    history.take(
+        {100: profile(0.5, Doing.PEER_WAIT), 101: profile(0.0, Doing.LOADER)}, history.suspects, 100
+    )
+    history.update(after(80), 120, 10)
+    assert [each.rank for each in history.straggler.culprits] == [1]
+    history.update(after(160), 150, 10)
+    assert history.straggler is None

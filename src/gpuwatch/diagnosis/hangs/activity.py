@@ -2,7 +2,6 @@
 
 import math
 from itertools import pairwise
-from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -56,7 +55,7 @@ def is_well_sampled(rank: RankState, now: float, seconds: float) -> bool:
 
 
 def last_collective(rank: RankState) -> float | None:
-    return max(map(attrgetter("at"), rank.collectives), default=None)
+    return newest.at if (newest := rank.last_collective) else None
 
 
 def moved(rank: RankState, since: float) -> bool:

@@ -3,7 +3,7 @@
 import operator
 import signal
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from gpuwatch.diagnosis.hangs import patterns
 from gpuwatch.diagnosis.hangs.groups import Groups
@@ -32,7 +32,8 @@ def find_mismatch(groups: Groups, now: float) -> HangVerdict | None:
 def _disagreements(
     groups: Groups, key: GroupKey
 ) -> Iterator[tuple[GroupKey, dict[int, Collective]]]:
-    if _all_agree(groups.entries[key].values()):
+    made = {call for entries in groups.entries[key].values() for call in map(_CALL, entries)}
+    if len(made) == len({call[0] for call in made}):
         return
     by_seq: dict[int, dict[int, Collective]] = defaultdict(dict)
     for index, entries in groups.entries[key].items():
@@ -46,12 +47,6 @@ def _disagreements(
         ):
             yield key, calls
             return
-
-
-def _all_agree(ranks: Iterable[list[Collective]]) -> bool:
-    """A quick look, for the healthy job that is compared again at every tick."""
-    calls = {call for entries in ranks for call in map(_CALL, entries)}
-    return len(calls) == len({call[0] for call in calls})
 
 
 def _odd_ones(groups: Groups, calls: dict[int, Collective]) -> list[int]:

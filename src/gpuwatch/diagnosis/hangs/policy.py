@@ -7,12 +7,11 @@ from msgspec.structs import replace
 
 from gpuwatch.diagnosis.hangs.activity import Clock
 from gpuwatch.model.collectives import Collective
-from gpuwatch.model.hangs import Cause, Certainty, HangVerdict, Reason, Stall, Wait
+from gpuwatch.model.hangs import PATIENCE, Cause, Certainty, HangVerdict, Reason, Stall, Wait
 from gpuwatch.model.incidents import Severity
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
 
-PATIENCE = 6
 PROOF = 2.0  # seconds for which a process that is proved stuck must also be seen to be idle
 # When a wait turns from info to a warning, in units of stall_after, and how many times that long
 # it takes to turn critical.

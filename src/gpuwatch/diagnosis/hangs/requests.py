@@ -25,7 +25,7 @@ def idle(job: JobState) -> frozenset[int]:
     resting = {index for index, each in live.items() if _rests(each, job)}
     ranks = live.keys() & range(len(job.ranks))
     leaders = resting | {index for index in ranks if _reads_a_queue(live[index])}
-    followers = {index for index in ranks - leaders if awaits_orders(live[index], job)}
+    followers = {index for index in ranks - leaders if leaders and awaits_orders(live[index], job)}
     if followers and followers < ranks <= leaders | followers and not trains(job):
         return frozenset(leaders | followers)
     polling = all(_polls_for_requests(live[index]) for index in ranks)
@@ -64,8 +64,8 @@ def _reads_a_queue(process: RankState) -> bool:
 
 
 def _polls_for_requests(rank: RankState) -> bool:
-    polls = [frames.shows("polls_for_requests", entry.frames) for entry in rank.collectives[-8:]]
-    return bool(polls) and all(polls) and not rank.activity and rank.gpu_mode != "works"
+    polls = (frames.shows("polls_for_requests", entry.frames) for entry in rank.collectives[-8:])
+    return bool(rank.collectives) and not rank.activity and rank.gpu_mode != "works" and all(polls)
 
 
 def awaits_orders(rank: RankState, job: JobState) -> bool:

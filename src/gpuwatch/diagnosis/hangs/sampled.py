@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuwatch.diagnosis.hangs import activity, chains, ends, graph, policy, requests
 from gpuwatch.diagnosis.hangs.activity import Clock
 from gpuwatch.diagnosis.hangs.deadlocks import find_deadlock
+from gpuwatch.diagnosis.hangs.edges.calls import SETTLED
 from gpuwatch.diagnosis.hangs.graph import Graph
 from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.diagnosis.hangs.habits import Habits
@@ -41,9 +42,14 @@ class HangHistory:
 def diagnose_hang(
     job: JobState, now: float, settings: HangSettings, history: HangHistory
 ) -> HangVerdict | None:
-    job, history.waits = with_evident_waits(job), {}
+    history.waits = {}
+    if job.agrees and history.mismatch is None and all(_moves(rank, now) for rank in job.processes):
+        history.habits.threshold(job, {}, now, settings.stall_after)
+        history.alerting, history.warned, history.timed_out = False, False, None
+        return None
+    groups = Groups(job := with_evident_waits(job))
     # A mismatch that did not hang has spoilt the results, so it stands while the job runs.
-    history.mismatch = _earlier(history.mismatch, find_mismatch(groups := Groups(job), now))
+    history.mismatch = _earlier(history.mismatch, find_mismatch(groups, now))
     if history.mismatch is not None:
         return history.mismatch
     if is_suspended(job):
@@ -51,15 +57,16 @@ def diagnose_hang(
         return None
     if history.timed_out is not None and _is_still_in(job, history.timed_out[1]):
         return history.timed_out[0]  # what follows a timeout is torch's dumping and aborting
-    history.timed_out, verdict = None, None
-    if any(each.activity or not each.readable for each in job.processes):
-        found = graph.build(groups, now, wakeups=activity.OWN_WAKEUPS if history.alerting else 0)
-        verdict = _verdict(found, now, settings, history)
-    else:  # every rank has just made a call
-        history.habits.threshold(job, {}, now, settings.stall_after)
+    history.timed_out = None
+    found = graph.build(groups, now, wakeups=activity.OWN_WAKEUPS if history.alerting else 0)
+    verdict = _verdict(found, now, settings, history)
     history.alerting = verdict is not None
     history.warned = verdict is not None and verdict.severity != "info"
     return verdict
+
+
+def _moves(rank: RankState, now: float) -> bool:
+    return rank.death is None and (activity.last_collective(rank) or -math.inf) > now - SETTLED
 
 
 def is_suspended(job: JobState) -> bool:

@@ -51,7 +51,7 @@ class PaceHistory:
         self._best: dict[object, float] = {}  # the shortest step that has lasted, by pattern
         self._recent: deque[float] = deque(maxlen=THIRDS)
         self._chart: list[float] = []
-        self._chart_pause, self._charted_at = 0.0, -math.inf
+        self._chart_pause, self._charted_at, self._even_at = 0.0, -math.inf, -math.inf
 
     def note(self, job: JobState, now: float, stall_after: float) -> None:
         """On every tick: what is too quick to pass for a look now and then."""
@@ -73,9 +73,9 @@ class PaceHistory:
             return not any(_stands_still(rank, now - stall_after / 4) for rank in job.ranks)
         return quiet < max(stall_after / 4, 2 * (self.pace.step_seconds or stall_after))
 
-    def differs_from(self, step: float | None) -> bool:
+    def differs_from(self, step: float | None, factor: float = _CHANGED) -> bool:
         present = self.pace.step_seconds
-        return bool(step and present and max(step / present, present / step) > _CHANGED)
+        return bool(step and present and max(step / present, present / step) > factor)
 
     def order(self, job: JobState, now: float, stall_after: float) -> Order | None:
         """Stacks explain a suspect, and find waits that arrivals can't show."""
@@ -101,6 +101,8 @@ class PaceHistory:
         found = self._find_steps(job, now, stall_after) if all(runs) else None
         steps = _steps_of(job, found, WINDOW * stall_after) if all(runs) and len(runs) > 1 else []
         self._hidden = self._transfers or job.spans_hosts
+        if self.differs_from(self._sampled[1], _SLOWER) and self._sampled[0] < now:
+            self._profiles = {}  # they are of a pace that the job no longer has
         ranks = [self._of_rank(index, rank, steps) for index, rank in enumerate(job.ranks)]
         threshold = lateness.EASED if self.straggler else lateness.COSTLY
         watched = sum(step.seconds for step in steps)
@@ -116,7 +118,9 @@ class PaceHistory:
         if not self.suspects <= self._sampled[2] and self.straggler is None:
             late = None  # it is named once its line is known
         verdict = causes.judge(late, ranks, hidden_waits=self._hidden)
-        if verdict and seen and not late:  # once other evidence agrees, arrivals give the figure
+        if verdict and steps and not (seen or self._hidden or _on_gpus(job)):
+            verdict = None  # every wait shows in the arrivals, and they show no late rank
+        elif verdict and seen and not late:  # once other evidence agrees, arrivals give the figure
             verdict = causes.judge(seen, ranks, hidden_waits=self._hidden)
         if verdict and self.straggler is None:
             self.since = self._late[1] if late else now
@@ -128,9 +132,13 @@ class PaceHistory:
     def _find_steps(self, job: JobState, now: float, stall_after: float) -> Steps | None:
         runs, known = job.ranks[0].arrivals, self.pace.step_seconds
         reach = max(WINDOW * stall_after, 3 * lateness.LEAST_STEPS * known) if known else math.inf
-        times, _, beats = arrivals.since(runs, runs[-1].times[-1] - reach * 1e9)
-        self._transfers |= any(beat.transfer for beat in set(beats))
-        found = find_steps(times, beats)
+        had_steps = now - self._even_at < _RESAMPLE * stall_after
+        for span in dict.fromkeys((reach, math.inf)):  # steps that have grown need a longer look
+            times, _, beats = arrivals.since(runs, runs[-1].times[-1] - span * 1e9)
+            self._transfers |= any(beat.transfer for beat in set(beats))
+            if found := find_steps(times, beats, had_steps=had_steps):
+                self._even_at = now if found.even else self._even_at
+                break
         seconds, usual = found and found.seconds() / 1e9, None
         if found and seconds:
             self._recent.append(seconds)

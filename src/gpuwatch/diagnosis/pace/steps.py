@@ -18,15 +18,20 @@ _PAUSE, _MOSTLY_PAUSES = 5, 0.75  # times the median gap; the share of all time
 class Steps(NamedTuple):
     starts: Sequence[float]
     pattern: Hashable  # changes when the job goes into another phase
+    even: bool = True
 
-    def seconds(self, last: int = 24) -> float:
+    def seconds(self) -> float:
+        last = 24 if self.even else _LEAST_STEPS
         return statistics.median(b - a for a, b in pairwise(self.starts[-last - 1 :]))
 
 
-def find_steps(times: Sequence[float], beats: Sequence[Beat]) -> Steps | None:
+def find_steps(
+    times: Sequence[float], beats: Sequence[Beat], *, had_steps: bool = False
+) -> Steps | None:
     """A step begins at the rarest pair of calls that comes round regularly.
 
-    With gradient accumulation that is the optimiser's step, and not a microbatch.
+    With gradient accumulation that is the optimiser's step, and not a microbatch. Steps must be
+    about as long as each other, unless the job `had_steps` and so has only changed its pace.
     """
     counts = Counter(beats)
     data = {beat: n * beat.elements for beat, n in counts.items()}
@@ -40,9 +45,11 @@ def find_steps(times: Sequence[float], beats: Sequence[Beat]) -> Steps | None:
     for tokens in (exact, coarse):
         kept = [(at, tokens[beat]) for at, beat in zip(times, beats, strict=True) if beat in tokens]
         covers = sum(data[beat] for beat in tokens) >= sum(data.values()) / 2
-        if covers and (starts := _starts(kept)) and _is_even(starts):
+        if covers and (starts := _starts(kept)) and ((even := _is_even(starts)) or had_steps):
             calls = round(len(kept) / len(starts))
-            return Steps(starts, (calls.bit_length(), frozenset(beat.group for beat in tokens)))
+            return Steps(
+                starts, (calls.bit_length(), frozenset(beat.group for beat in tokens)), even
+            )
     return None
 
 

@@ -1,9 +1,9 @@
 """PyTorch's Flight Recorder as a source of collectives."""
 
+import contextlib
 import itertools
 from collections import ChainMap
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Self
 
 from msgspec.structs import replace
@@ -12,8 +12,8 @@ from gpuwatch.model.jobs import RankState
 from gpuwatch.model.report import Source
 from gpuwatch.model.text import by_pid
 from gpuwatch.sensors.collectives.source import CollectiveSource, Sample
+from gpuwatch.system.memory import UnreadableError
 
-_GROUP = attrgetter("group")
 _GROUPS_AGE = 5.0  # seconds for which the groups of a rank that is moving are taken as known
 
 
@@ -22,8 +22,17 @@ class RecorderSource(CollectiveSource):
         target, recorders, known = self.target, self.target.recorders, sample.before.groups
         recorders.read(sample.budget)
         histories, others = recorders.sound, sample.state.collectives
+        if sample.wants_stacks or len(sample.before.activity) > 1:
+            for history in histories:
+                with contextlib.suppress(UnreadableError):
+                    history.complete()
         sample.state = replace(sample.state, collectives=others + recorders.collectives)
-        familiar = sample.moving and known.keys() >= set(map(_GROUP, sample.state.collectives))
+        used = {name for history in histories for name in history.groups}
+        familiar = (
+            len(sample.before.activity) < 2
+            and not sample.wants_stacks
+            and known.keys() >= used > set()
+        )
         groups = {g.name: g.ranks for g in target.groups(max_age=_GROUPS_AGE if familiar else 0)}
         if target.groups_read_at >= sample.at and (ended := known.keys() - groups.keys()):
             for history, group in itertools.product(histories, ended):

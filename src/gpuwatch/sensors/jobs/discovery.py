@@ -5,6 +5,8 @@ and the older one is, the less often it is looked at.
 """
 
 import functools
+import heapq
+import math
 import os
 import time
 from collections import defaultdict
@@ -20,6 +22,9 @@ from gpuwatch.system.deadlines import Guard
 
 # A long listing is costly, and a new rank takes about as long as this pause to import torch.
 _CROWD, _PAUSE_PER_CROWD, _LONGEST_PAUSE = 500, 0.75, 4.0
+_RELISTING = (
+    2.0  # seconds, even if nothing seems to have changed, as a container may fake the count
+)
 # The time between looks: this share of the process's age, up to so many seconds.
 _PYTHON_PACE, _OTHER_PACE = (0.05, 4.0), (0.5, 60.0)
 
@@ -44,7 +49,8 @@ class Discovery:
         self._pythons: dict[int, Process] = {}  # those that have been looked into
         self._children: defaultdict[int, set[int]] = defaultdict(set)
         self._listed: set[str] = set()
-        self._listed_at = 0.0
+        self._listed_at, self._census = -math.inf, b""
+        self._agenda: list[tuple[float, int]] = []  # a heap of when to look at which pid
         self._on_gpus: Set[int] = frozenset()
         self._guard: Guard[int] = Guard()
 
@@ -53,12 +59,18 @@ class Discovery:
         due = list(on_gpus - self._on_gpus)
         self._on_gpus = on_gpus
         pause = min(len(self._listed) // _CROWD * _PAUSE_PER_CROWD, _LONGEST_PAUSE)
-        if followed or now - self._listed_at >= pause:
+        # The number of threads and the last pid show whether any process has come or gone.
+        census = procfs.read("/proc/loadavg").partition(b"/")[2]
+        pause = _RELISTING + 4 * pause if census == self._census else 0.0 if followed else pause
+        if now - self._listed_at >= pause:
+            self._census = census
             before, self._listed, self._listed_at = self._listed, set(os.listdir("/proc")), now
             for name in filter(str.isdigit, before - self._listed):
                 self._forget(int(name))
             due += map(int, filter(str.isdigit, self._listed - before))
-        due += [pid for pid, process in self.processes.items() if process.look_at <= now]
+        while self._agenda and self._agenda[0][0] <= now:
+            at, pid = heapq.heappop(self._agenda)
+            due += [pid] * (pid in self.processes and self.processes[pid].look_at == at)
         reads = {}
         for pid in [pid for pid in sorted(set(due)) if self._restat(pid, now)]:
             process = self.processes[pid]
@@ -69,7 +81,7 @@ class Discovery:
             )
             process.on_gpu = (process.on_gpu or pid in on_gpus) and lineage.isdisjoint(followed)
             if wanted and (pid in followed or process.on_gpu or _is_python(process.stat)):
-                process.look_at = now + _pause(process.stat, *_PYTHON_PACE)
+                self._plan(process, now + _pause(process.stat, *_PYTHON_PACE))
                 reads[pid] = functools.partial(
                     _look, process, followed=pid in followed, has_children=pid in self._children
                 )
@@ -78,11 +90,15 @@ class Discovery:
                 # What is below a followed process is watched closely, whatever it is.
                 close = not lineage.isdisjoint(followed)
                 pace = _PYTHON_PACE if close else _OTHER_PACE
-                process.look_at = now + _pause(process.stat, *pace)
+                self._plan(process, now + _pause(process.stat, *pace))
                 process.identity = process.groups = None
         self._guard.run(reads)
         for pid in grouping.inheritors(self.candidates()):
             self.processes[pid].inherited = True
+
+    def _plan(self, process: Process, at: float) -> None:
+        process.look_at = at
+        heapq.heappush(self._agenda, (at, process.stat.pid))
 
     @property
     def denied(self) -> list[int]:
@@ -93,7 +109,7 @@ class Discovery:
         if (process := self.processes.pop(pid, None)) is not None:
             self._disown(process.stat)
             for child in self._children.get(pid, ()):
-                self.processes[child].look_at = 0.0  # it has a new parent
+                self._plan(self.processes[child], 0.0)  # it has a new parent
 
     def _disown(self, stat: procfs.Stat) -> None:
         self._children[stat.parent].discard(stat.pid)
@@ -128,7 +144,7 @@ class Discovery:
         """Look at a process and all below it in the next scan."""
         for pid in (root, *self.below(root)):
             if process := self.processes.get(pid):
-                process.look_at = 0.0
+                self._plan(process, 0.0)
 
     def candidates(self) -> dict[int, grouping.Candidate]:
         return {

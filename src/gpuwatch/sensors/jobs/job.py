@@ -20,8 +20,11 @@ from gpuwatch.sensors.jobs.employers import is_missed
 from gpuwatch.sensors.jobs.logfile import LogFile
 from gpuwatch.sensors.jobs.output import Output
 from gpuwatch.sensors.jobs.rank import RankSensor
+from gpuwatch.sensors.recorder.agreement import Agreement
 from gpuwatch.system import procfs
 from gpuwatch.system.helpers import SUPERVISOR
+
+_JOINING = 3.0  # seconds
 
 
 @dataclass
@@ -55,6 +58,8 @@ class TrackedJob:
     directory: str | None = None
     bare: bool = False
     read_at: float = 0.0
+    agreement: Agreement = field(default_factory=Agreement)
+    joined_at: float = 0.0  # when it last gained a member, whose earlier calls were not compared
     output: Output = field(default_factory=Output)
     members: dict[int, Member] = field(default_factory=dict)
     parents: dict[int, Member] = field(default_factory=dict)  # a server's engine and front end
@@ -69,6 +74,13 @@ class TrackedJob:
     @property
     def live(self) -> dict[int, Member]:
         return {pid: member for pid, member in self.members.items() if member.death is None}
+
+    def compare_calls(self) -> None:
+        """It can block, as it reads the ranks' memory where they disagree."""
+        recorders = (
+            member.sensor.target.recorders for member in self.members.values() if member.readable
+        )
+        self.agreement.compare([h for each in recorders for h in each.sound], len(self.members))
 
     def read_logs(self) -> None:
         """Those of the ranks that failed, the first to fail last, where a tail keeps it."""
@@ -134,6 +146,7 @@ class TrackedJob:
             origin=self.origin,
             directory=self.directory,
             bare=self.bare,
+            agrees=self.agreement.holds and time.monotonic() > self.joined_at + _JOINING,
             parents=tuple(_rank_state(member, None) for member in self.parents.values()),
             under_run=self.under_run,
             shares_store=self.shares_store,

@@ -178,6 +178,7 @@ class JobTracker:
                 if pid not in job.members:
                     previous = owners[pid].members.pop(pid) if pid in owners else None
                     job.members[pid] = previous or self._new_member(processes[pid])
+                    job.joined_at = time.monotonic()
                 owners.pop(pid, None)
                 job.members[pid].rank = job.members[pid].rank if rank is None else rank
             identities = sorted(
@@ -303,6 +304,8 @@ class JobTracker:
                     sample = functools.partial(member.sensor.sample, budget, below, stacks=stacks)
                     reads[pid] = sample
                     members.append((pid, member))
+            if len(job.members) > 1 and not job.solo:
+                reads["calls", job.id] = job.compare_calls
         late = self._guard.run(reads)
         for pid, member in members:
             member.readable = pid not in late

@@ -1,6 +1,8 @@
 """A rank's recent collectives, kept across reads and moved onto the monotonic clock."""
 
 import time
+from collections import deque
+from collections.abc import Collection
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -12,7 +14,7 @@ from gpuwatch.sensors.recorder.statuses import Status
 
 # Finished entries. Each is walked at every tick, so ranks with a small budget keep fewer.
 _KEEP, _KEEP_AMONG_MANY, _SMALL_BUDGET = 256, 96, 32
-_WATCHDOG_PERIOD = 1.0
+_WATCHDOG_PERIOD, _PINNED = 1.0, 8
 
 
 class History:
@@ -20,10 +22,14 @@ class History:
         self.reader = reader
         self._entries: dict[int, Collective] = {}
         self._group_ids: dict[str, int] = {}
+        self._began: dict[str, int] = {}  # the first entry of each group that was made again
         self._statuses: dict[int, Status] = {}
         self._read_at: float | None = None
         self._total = 0
         self.arrivals = ArrivalLog()
+        self._repeated: set[int] = set()  # the ids of entries whose line is not yet their own
+        self._pinned: deque[int] = deque(maxlen=_PINNED)
+        self.uncompared: list[Collective] = []  # every new collective, until `Agreement` takes it
         self.on = False
         self.rate: float | None = None
         self.completed_at: dict[str, float] = {}
@@ -37,6 +43,10 @@ class History:
             entry if entry.done else self._as_watched(entry, finished.get(entry.group, -1))
             for entry in self._entries.values()
         )
+
+    @property
+    def groups(self) -> Collection[str]:
+        return self._group_ids.keys()
 
     @property
     def transfers(self) -> dict[str, int] | None:
@@ -71,21 +81,37 @@ class History:
             return
         if reading.reset:
             self._entries.clear()
+            self._repeated, self._began = set(), {}
         elif previous is not None and now - previous > 0.2:
             self.rate = (reading.total - self._total) / (now - previous)
         self._total, self._statuses = reading.total, reading.statuses
-        if reading.entries:
-            self._trim(_KEEP if budget >= _SMALL_BUDGET else _KEEP_AMONG_MANY)
+        keep = _KEEP if budget >= _SMALL_BUDGET else _KEEP_AMONG_MANY
+        if reading.entries and len(self._entries) > keep * 5 // 4:
+            self._trim(keep)
         for entry_id in reading.retired:
             if (entry := self._entries.get(entry_id)) and not entry.done:
                 self._entries[entry_id] = replace(entry, done=True)
                 # NCCL's watchdog takes up to a second to notice, so the work is that much older.
                 noticed = max(previous or now, now - _WATCHDOG_PERIOD)
                 self.completed_at[entry.group] = noticed if entry.on_gpu else now
-        self._add(reading, offset, previous)
+        self._add(reading, offset, previous, budget)
         for columns in reading.columns:
             names = {number: name for name, number in self._group_ids.items()}
             self.arrivals.add(columns, (entry for _, entry in reading.entries), names)
+
+    def complete(self, pinned: Collective | None = None) -> None:
+        """Gives each repeat its own line. A `pinned` one is kept, however many have followed it."""
+        if pinned is not None and pinned.id not in self._entries:
+            at = min(pinned.at - time.time() + time.monotonic(), time.monotonic())
+            self._entries = dict(
+                sorted((self._entries | {pinned.id: replace(pinned, at=at)}).items())
+            )
+            self._repeated.add(pinned.id)
+        self._pinned.extend([pinned.id] if pinned else ())
+        if wanted := self._repeated & self._entries.keys():
+            for entry in self.reader.decode(wanted):
+                self._entries[entry.id] = replace(entry, at=self._entries[entry.id].at, done=True)
+        self._repeated.clear()
 
     def abandon(self, group: str) -> None:
         """Nothing retires what was in flight, or not yet seen to finish, when a group ended."""
@@ -93,19 +119,23 @@ class History:
             if entry.group == group and not entry.done:
                 self._entries[entry.id] = replace(entry, done=True)
 
-    def _add(self, reading: Reading, offset: float, previous: float | None) -> None:
-        now = time.monotonic()
+    def _add(self, reading: Reading, offset: float, previous: float | None, budget: int) -> None:
+        now, fresh = time.monotonic(), [entry for _, entry in reading.entries]
         for group_id, entry in reading.entries:
             if self._group_ids.setdefault(entry.group, group_id) != group_id:
                 # The group was made again, and its sequence numbers start over.
                 self._group_ids[entry.group] = group_id
                 self.arrivals.clear()
                 self._entries = {i: e for i, e in self._entries.items() if e.group != entry.group}
-            # An entry can't be older than the last read, whatever the wall clock has done.
-            at = min(entry.at - offset, now)
-            self._entries[entry.id] = replace(
-                entry, at=at if previous is None else max(at, previous)
-            )
+                self._began[entry.group] = min(e.id for g, e in reading.entries if g == group_id)
+        self.uncompared = [*self.uncompared[-MAX_WINDOW:], *fresh, *reading.repeats]
+        repeats = reading.repeats[-budget:]
+        self._repeated.update(entry.id for entry in repeats)
+        for entry in sorted((*fresh, *repeats), key=attrgetter("id")):
+            if entry.id >= self._began.get(entry.group, 0):
+                # An entry can't be older than the last read, whatever the wall clock has done.
+                at = min(entry.at - offset, now)
+                self._entries[entry.id] = replace(entry, at=max(at, previous or at))
 
     def _trim(self, keep: int) -> None:
         entries = list(self._entries.values())
@@ -115,6 +145,7 @@ class History:
         in_flight = next((not entry.done for entry in recent if not entry.piece), False)
         for entry in reversed(old):
             in_flight = in_flight if entry.piece else not entry.done
-            if not in_flight and entry.group in groups:
+            if not in_flight and entry.group in groups and entry.id not in self._pinned:
                 del self._entries[entry.id]
+                self._repeated.discard(entry.id)
             groups.add(entry.group)

@@ -9,7 +9,7 @@ import itertools
 import operator
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ from gpuwatch.sensors.cpython.objects import Objects
 from gpuwatch.sensors.recorder import arrivals, invariants
 from gpuwatch.sensors.recorder.arrivals import Columns
 from gpuwatch.sensors.recorder.layouts import Layout
+from gpuwatch.sensors.recorder.repeats import Repeats
 from gpuwatch.sensors.recorder.sites import Sites
 from gpuwatch.sensors.recorder.statuses import Status, read_status
 from gpuwatch.system.memory import Block, Memory, UnreadableError
@@ -54,6 +55,7 @@ class Reading(NamedTuple):
     statuses: dict[int, Status]  # by group id, where something is unfinished
     reset: bool = False
     columns: Sequence[Columns] = ()  # of every new entry, decoded or not
+    repeats: Sequence[Collective] = ()  # finished ones that were known by their raw bytes
 
 
 class RecorderReader:
@@ -82,12 +84,13 @@ class RecorderReader:
         self._scalars = operator.itemgetter(*(layout[name] // 8 for name in _SCALARS))
         self._shared: dict[object, tuple[Shapes, Shapes, tuple[str, ...]]] = {}
         self._caches_until = 0.0
+        self._repeats = Repeats(memory, layout)
 
     def read(self, budget: int) -> Reading | None:
         """None while the recorder is off or unused.
 
-        Decodes the newest `budget` new entries. Of the rest it decodes those that diagnosis
-        can't do without: the unfinished ones, and the last of each group.
+        Decodes the new entries that diagnosis can't do without: the unfinished ones, and the
+        last of each group. Of the rest, it decodes up to `budget` that are no repeats.
         """
         if not (recorder := self._memory.word(self._pointer)):
             return None
@@ -135,10 +138,11 @@ class RecorderReader:
         transfers: list[tuple[int, _Connection]] = []
         slabs = self._slabs(ring, first)
         for start, data in slabs:
-            for index in self._wanted(data, ring.total - budget - start):
+            for index in self._wanted(data):
                 decoded[start + index] = self._entry(ring, start + index, data, index)
             if self.posted is not None:
                 transfers += self._transfers(ring, start, data)
+        repeats = self._rest(ring, slabs, decoded, budget, exact=not cursor or self._inferred)
         statuses = self._statuses(recorder, pending, decoded)
         retired = {i for i in pending if self._retired(ring, i)}
 
@@ -146,7 +150,7 @@ class RecorderReader:
         if after is None or (after.begin, after.epoch) != (ring.begin, ring.epoch):
             raise UnreadableError("the ring moved while it was read")
         oldest_safe = after.total - ring.capacity + 1
-        kept = [entry for entry_id, entry in decoded.items() if entry_id >= oldest_safe]
+        kept = [entry for entry_id, entry in sorted(decoded.items()) if entry_id >= oldest_safe]
         entries = [entry for entry in kept if entry is not None]
         implausible = self._inferred and not invariants.hold_across([e for _, e in entries])
         if len(entries) != len(kept) or implausible:
@@ -164,7 +168,50 @@ class RecorderReader:
             skipped = max(0, oldest_safe - start)
             if safe := data[skipped * self._at["entry_size"] :]:
                 columns.append(arrivals.columns_of(safe, start + skipped, self._at))
-        return Reading(ring.total, entries, retired, statuses, reset, columns)
+        repeats = [entry for entry in reversed(repeats) if entry.id >= oldest_safe]
+        return Reading(ring.total, entries, retired, statuses, reset, columns, repeats)
+
+    def _rest(
+        self,
+        ring: _Ring,
+        slabs: list[tuple[int, bytes]],
+        decoded: dict[int, Entry | None],
+        budget: int,
+        *,
+        exact: bool,
+    ) -> list[Collective]:
+        """Adds to `decoded`, and returns the repeats, the newest first."""
+        size, repeats, budget = self._at["entry_size"], [], budget + len(decoded)
+        for start, data in reversed(slabs):
+            for index in reversed(range(len(data) // size)):
+                if (entry_id := start + index) in decoded:
+                    continue
+                raw, address = (
+                    data[index * size : (index + 1) * size],
+                    ring.begin + ring.slot(entry_id) * size,
+                )
+                key, repeat = self._repeats.find(raw, address, entry_id)
+                if repeat is not None and not exact:
+                    repeats.append(repeat)
+                elif len(decoded) < budget:
+                    decoded[entry_id] = entry = self._entry(ring, entry_id, raw, 0)
+                    if entry is not None and self._is_intact(ring, entry_id):
+                        self._repeats.remember(key, entry.collective)
+        return repeats
+
+    def _is_intact(self, ring: _Ring, entry_id: int) -> bool:
+        """The writer has not yet come round to its slot again."""
+        total = self._memory.word(self._memory.word(self._pointer) + self._at["count"])
+        return entry_id > total - ring.capacity
+
+    def decode(self, ids: Iterable[int]) -> list[Collective]:
+        """Earlier entries in full, as far as they are still in the ring."""
+        recorder, size = self._memory.word(self._pointer), self._at["entry_size"]
+        if (ring := self._ring(recorder)) is None or ring.epoch != self._epoch:
+            return []
+        slots = {i: self._memory.read(ring.begin + ring.slot(i) * size, size) for i in ids}
+        found = [self._entry(ring, i, data, 0) for i, data in slots.items()]
+        return [entry for _, entry in filter(None, found) if self._is_intact(ring, entry.id)]
 
     def _add_timings(self, ring: _Ring, slabs: list[tuple[int, bytes]], retired: set[int]) -> None:
         """An entry gets its duration as it is retired."""
@@ -224,11 +271,9 @@ class RecorderReader:
             first += count
         return slabs
 
-    def _wanted(self, data: bytes, newest_from: int) -> list[int]:
+    def _wanted(self, data: bytes) -> list[int]:
         size = self._at["entry_size"]
         count = len(data) // size
-        if newest_from <= 0:
-            return list(range(count))
         words = memoryview(data).cast("Q")
         groups = words[self._at["group_id"] // 8 :: size // 8]
         last_of_group = dict(zip(groups, itertools.count())).values()
@@ -243,7 +288,7 @@ class RecorderReader:
                 if events[index] or index + 1 in live or index + 1 == count:
                     live.add(index)
             unfinished = list(live)
-        return sorted({*range(newest_from, count), *last_of_group, *unfinished})
+        return sorted({*last_of_group, *unfinished})
 
     def _retired(self, ring: _Ring, entry_id: int) -> bool:
         if entry_id < ring.total - ring.capacity:

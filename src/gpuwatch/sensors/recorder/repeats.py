@@ -1,0 +1,58 @@
+"""Knows a finished collective by its raw bytes, so that one which repeats is not decoded again."""
+
+import operator
+import struct
+
+from msgspec.structs import replace
+
+from gpuwatch.model.collectives import Collective
+from gpuwatch.sensors.recorder.layouts import Layout
+from gpuwatch.system.memory import Memory
+
+_LARGEST = 1024  # bytes, of one part of a key
+_REMEMBERED = 4096
+
+
+class Repeats:
+    """A repeat has its own number and time, and the line of the first call that was like it."""
+
+    def __init__(self, memory: Memory, at: Layout) -> None:
+        self._memory, self._at = memory, at
+        scalars = [at[name] // 8 for name in ("id", "seq", "created", "group_id")]
+        # Each of these has a pointer, and after it a length or an end.
+        parts = "name", "input_dtypes", "input_dims", "output_dims", "sizes"
+        self._fields = operator.itemgetter(
+            *scalars, *(at[p] // 8 + n for p in parts for n in (0, 1))
+        )
+        self._unpack = struct.Struct(f"<{at['entry_size'] // 8}Q").unpack
+        self._known: dict[object, Collective] = {}
+
+    def find(self, raw: bytes, address: int, entry_id: int) -> tuple[object, Collective | None]:
+        """The entry's key, if it can have one, and the entry itself if that key is known."""
+        number, seq, created, group, name, length, types, end, *vectors = self._fields(
+            self._unpack(raw)
+        )
+        spans = [(name, length), (types, end - types)]
+        spans += [(vectors[at], 8 * (vectors[at + 1] & 0xFFFFFFFF)) for at in (0, 2, 4)]
+        if number != entry_id or raw[self._at["is_p2p"]] or not raw[self._at["retired"]]:
+            return None, None
+        key: list[object] = [group]
+        for pointer, size in spans:
+            if not 0 <= size <= _LARGEST:
+                return None, None
+            inline = 0 <= (start := pointer - address) <= len(raw) - size
+            key.append(
+                raw[start : start + size]
+                if inline or not size
+                else self._memory.read_some(pointer, size)
+            )
+        known = self._known.get(whole := tuple(key))
+        return whole if end > types else None, known and replace(
+            known, id=number, seq=seq, at=created / 1e9
+        )
+
+    def remember(self, key: object, entry: Collective) -> None:
+        if len(self._known) >= _REMEMBERED:
+            self._known.clear()
+        if key is not None and entry.done and not entry.piece and not entry.p2p:
+            self._known[key] = entry
