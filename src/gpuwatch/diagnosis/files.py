@@ -10,7 +10,7 @@ from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.diagnosis.deaths.causes import diagnose_deaths
 from gpuwatch.diagnosis.deaths.doubts import unexplained
 from gpuwatch.diagnosis.hangs.recorded import diagnose_dumps
-from gpuwatch.diagnosis.machine.bearing import can_explain
+from gpuwatch.diagnosis.machine.bearing import likely_cause
 from gpuwatch.diagnosis.machine.hardware import judge_events
 from gpuwatch.diagnosis.wording.deaths import death_finding
 from gpuwatch.diagnosis.wording.hangs import hang_finding
@@ -75,8 +75,8 @@ def _joined(told: DeathVerdict, dumped: HangVerdict) -> DeathVerdict | None:
 
 
 def _after(failure: Finding, faults: Sequence[Finding]) -> Finding:
-    fault = next((each for each in faults if can_explain(each, failure, on_its_gpu=False)), None)
-    return caused_by(failure, fault, fault.key, sure=False) if fault else failure
+    found = likely_cause(failure, ((fault, None) for fault in faults))
+    return caused_by(failure, found[0], found[0].key, sure=False) if found else failure
 
 
 def _gpu_faults(logs: Iterable[Log]) -> list[Finding]:

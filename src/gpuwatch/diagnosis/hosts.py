@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.diagnosis.hangs.sampled import HangHistory, diagnose_hang
 from gpuwatch.diagnosis.hangs.staleness import overtaken
-from gpuwatch.diagnosis.machine.bearing import can_explain, uses_adapter
+from gpuwatch.diagnosis.machine.bearing import likely_cause, uses_adapter
 from gpuwatch.diagnosis.wording.machine import caused_by
 from gpuwatch.model.hangs import HangSettings, HangVerdict
-from gpuwatch.model.incidents import SEVERITY_ORDER, Finding, Incident
+from gpuwatch.model.incidents import Finding, Incident
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
 
@@ -46,24 +46,14 @@ def explained(finding: Finding, job: JobState, others: Iterable[tuple[str, Incid
     live = {rank.rank for rank in job.live}
     suspects = {culprit.host for culprit in finding.culprits} or {r.host for r in job.ranks}
     used = {gpu.uuid for gpu in finding.gpus}
-    for host, other in sorted(others, key=lambda pair: SEVERITY_ORDER[pair[1].severity]):
-        if other.adapter is not None:
-            uses = uses_adapter(job, other.adapter, host)
-            if uses is not False and can_explain(other, finding, on_its_gpu=True):
-                return caused_by(finding, other, other.id, sure=bool(uses))
-            continue
-        died = (
-            other.event
-            and other.user == job.user
-            and other.job_name in (None, job.name)
-            and any(c.rank is not None and c.rank not in live for c in other.culprits)
-        )
-        broken = (
-            other.scope == "node"
-            and host in suspects
-            and (not used or any(gpu.uuid in used for gpu in other.gpus))
-            and can_explain(other, finding, on_its_gpu=True)
-        )
-        if died or broken:
+    faults: list[tuple[Incident, bool | None]] = []
+    for host, other in others:
+        same_job = other.event and other.user == job.user and other.job_name in (None, job.name)
+        if same_job and any(c.rank is not None and c.rank not in live for c in other.culprits):
             return caused_by(finding, other, other.id)
-    return finding
+        if other.adapter is not None:
+            faults.append((other, uses_adapter(job, other.adapter, host)))
+        elif other.scope == "node" and host in suspects:
+            faults.append((other, not used or any(gpu.uuid in used for gpu in other.gpus)))
+    found = likely_cause(finding, faults)
+    return caused_by(finding, found[0], found[0].id, sure=found[1]) if found else finding

@@ -77,6 +77,7 @@ class JobDiagnosis:
 
     def diagnose(self, job: JobState, now: float) -> list[Finding]:
         history = self._histories[job.id]
+        history.hangs.waits = {}
         if job.solo:
             return self._followed(job, now, history)
         hung, findings = history.alert is not None, self._distributed(job, now, history)

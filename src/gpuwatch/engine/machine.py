@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from msgspec.structs import replace
 
 from gpuwatch.config import Config
-from gpuwatch.diagnosis.machine.bearing import can_explain, uses_adapter
+from gpuwatch.diagnosis.machine.bearing import likely_cause, uses_adapter
 from gpuwatch.diagnosis.machine.diagnose import MachineDiagnosis
 from gpuwatch.diagnosis.wording.links import what_was_checked
 from gpuwatch.diagnosis.wording.machine import caused_by, machine_finding
-from gpuwatch.model.incidents import SEVERITY_ORDER, Finding, Incident
+from gpuwatch.model.incidents import Finding, Incident
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.machine import MachineState
@@ -64,13 +64,15 @@ class MachineWatch:
             pids = {culprit.pid for culprit in finding.culprits}
         used, gpus = self._diagnosis.gpus_of(pids), self.state.gpus
         finding = replace(finding, gpus=tuple(g for g in gpus if g.identity in used) or gpus)
-        for fault in sorted(faults, key=lambda fault: SEVERITY_ORDER[fault.severity]):
-            theirs = fault.scope == "node" or not fault.culprits or fault.culprits[0].pid in pids
-            uses: bool | None = any(gpu.identity in used for gpu in fault.gpus)
-            if fault.adapter is not None:
-                uses = uses_adapter(job, fault.adapter)
-            if theirs and uses is not False and can_explain(fault, finding, on_its_gpu=True):
-                return caused_by(finding, fault, fault.id, sure=bool(uses))
+
+        def is_used(fault: Incident) -> bool | None:
+            if fault.scope == "job" and fault.culprits and fault.culprits[0].pid not in pids:
+                return False
+            on_gpu = any(gpu.identity in used for gpu in fault.gpus)
+            return on_gpu if fault.adapter is None else uses_adapter(job, fault.adapter)
+
+        if found := likely_cause(finding, ((fault, is_used(fault)) for fault in faults)):
+            return caused_by(finding, found[0], found[0].id, sure=found[1])
         if not finding.nobody_missing:
             return finding
         logged = self.state.sees_kernel_log

@@ -3,7 +3,7 @@
 from gpuwatch.diagnosis.hangs import activity, chains, requests
 from gpuwatch.diagnosis.hangs.edges.calls import heads
 from gpuwatch.model import frames
-from gpuwatch.model.collectives import usual_pause
+from gpuwatch.model.collectives import gaps_between, usual_pause
 from gpuwatch.model.jobs import JobState, RankState
 
 _QUIET = 1.5  # seconds
@@ -17,7 +17,8 @@ def needs_a_look(process: RankState, now: float, stall_after: float) -> bool:
     if (last := activity.last_collective(process)) is None:
         return len(process.activity) == 1 or process.gpu_mode != "works"
     least = max(
-        min(_QUIET, stall_after / 3), min(2 * usual_pause(process.collectives), 0.75 * stall_after)
+        min(_QUIET, stall_after / 3),
+        min(2 * usual_pause(gaps_between(process.collectives)), 0.75 * stall_after),
     )
     return now - last > least
 

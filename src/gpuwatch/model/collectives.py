@@ -4,7 +4,7 @@ import functools
 import heapq
 import math
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -160,8 +160,11 @@ def parse_name(name: str) -> tuple[str, str, int | None] | None:
     return backend, _ALIASES.get(op, op), None if peer is None else int(peer)
 
 
-def usual_pause(entries: Sequence[Collective]) -> float:
+def usual_pause(gaps: Iterable[float]) -> float:
     """The longest pause between a rank's collectives that it has made at least twice."""
-    gaps = (b.at - a.at for a, b in pairwise(entries) if b.id == a.id + 1)
     longest = heapq.nlargest(2, gaps)
     return longest[1] if len(longest) == 2 else 0.0
+
+
+def gaps_between(entries: Sequence[Collective]) -> Iterator[float]:
+    return (b.at - a.at for a, b in pairwise(entries) if b.id == a.id + 1)

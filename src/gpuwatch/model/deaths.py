@@ -1,5 +1,6 @@
 """How processes ended, and verdicts on which ending caused the others."""
 
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -15,6 +16,14 @@ from gpuwatch.model.kinds import Kind
 from gpuwatch.model.logs import Exit, Form, Noted, Raised, Sign, Thread
 from gpuwatch.model.messages import Role
 from gpuwatch.model.stacks import Frame, ProcessStack, ThreadStack, user_frame
+
+_REQUESTS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE, signal.SIGQUIT)
+
+
+def request_behind(code: int | None) -> int | None:
+    """The signal by which a process was asked to end, if its exit status shows one."""
+    by_shell = {128 + signal.SIGINT: signal.SIGINT, 128 + signal.SIGTERM: signal.SIGTERM}
+    return -(code or 0) if -(code or 0) in _REQUESTS else by_shell.get(code or 0)
 
 
 class Observed(Exit, kw_only=True):

@@ -134,6 +134,14 @@ class Branch(Struct, frozen=True):
         return next(own, None) or (None if is_plumbing(self.frames[0]) else self.frames[0])
 
 
+class Swallowed(NamedTuple):
+    """An exception that a suspect lived through, and that may have made it skip a call."""
+
+    rank: int | None
+    text: str
+    frame: Frame | None = None  # where it was raised, if the rank is still handling it
+
+
 class Reason(NamedTuple):
     """One thing that holds a job up. `ranks` and `unseen` are its culprits."""
 
@@ -168,6 +176,7 @@ class HangVerdict(Struct, frozen=True):
     calls: Mapping[int, Collective] = {}  # the same, for the calls that disagree
     branches: Sequence[Branch] = ()  # of a culprit, then of a rank that it disagrees with
     thread: Frame | None = None  # the function of a thread that shares the group with the main one
+    swallowed: Swallowed | None = None
     waited: float | None = None
     warning_in: float | None = None  # of a wait that could be work, if it goes on
     timeout_in: float | None = None

@@ -24,6 +24,10 @@ class Port(Struct, frozen=True, omit_defaults=True):
     def name(self) -> str:
         return f"{self.device}:{self.number}"
 
+    @property
+    def has_link(self) -> bool:
+        return self.state.endswith("LinkUp")
+
 
 class GpuLinks(Struct, frozen=True, omit_defaults=True):
     nvlinks_up: tuple[int, ...] = ()  # asleep to save power counts as up
@@ -43,14 +47,17 @@ class Limit(NamedTuple):
     seconds: float
     noun: str
     stops_traffic: bool = True
+    on_pcie: bool = False
 
 
 # The ports' limits are those of NVSentinel's NIC monitor, and NVLink's those of DCGM's health
 # watch. The kernel's AER counters have no published limit.
 LIMITS = {
-    "aer_dev_fatal": Limit(1, 600, "fatal PCIe error"),
-    "aer_dev_nonfatal": Limit(1, 600, "uncorrected PCIe error"),
-    "aer_dev_correctable": Limit(100, 60, "corrected PCIe error", stops_traffic=False),
+    "aer_dev_fatal": Limit(1, 600, "fatal PCIe error", on_pcie=True),
+    "aer_dev_nonfatal": Limit(1, 600, "uncorrected PCIe error", on_pcie=True),
+    "aer_dev_correctable": Limit(
+        100, 60, "corrected PCIe error", stops_traffic=False, on_pcie=True
+    ),
     "excessive_buffer_overrun_errors": Limit(1, 600, "buffer overrun"),
     "local_link_integrity_errors": Limit(1, 600, "link integrity error"),
     "link_error_recovery": Limit(6, 60, "link recovery attempt"),

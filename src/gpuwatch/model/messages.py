@@ -80,6 +80,10 @@ _PEER = re.compile(
     r"|gloo/transport/\S+\] (?:Read error|writev|Unexpected poll)"
 )
 
+_LOST_COORDINATOR = re.compile(
+    r"^[\w.]*Rendezvous(?:Connection|Closed)Error|JAX distributed service detected fatal"
+)
+
 _KINDS = (
     (Kind.HOST_OOM, re.compile(r"node running low on memory|More than \S+ of the memory on node")),
     (Kind.GPU_OOM, re.compile(r"OutOfMemoryError|(CUDA|HIP)( error:)? out of memory")),
@@ -118,7 +122,7 @@ def role_of(error: str, message: str) -> Role:
     text = f"{error}: {message}"
     if role := next((role for role, words in _ROLES if words.search(text)), None):
         return role
-    if "RendezvousConnectionError" in error or "RendezvousClosedError" in error:
+    if _LOST_COORDINATOR.search(text):
         return "peer"
     return "peer" if _PEER.search(text) and _TRANSPORT.search(text) else "own"
 

@@ -45,11 +45,17 @@ class Frame(Masked, frozen=True):
     def is_python(self) -> bool:
         return self.file is not None and self.library is None
 
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file or '?')}:{self.line or '?'}"
+
     def __str__(self) -> str:
-        if self.source:
-            return f"{self.file}:{self.line} `{self.source}`"
         if self.file is not None:
-            return f"{os.path.basename(self.file)}:{self.line or '?'} in {self.function}"
+            return (
+                f"{self.place} `{self.source}`"
+                if self.source
+                else f"{self.place} in {self.function}"
+            )
         if self.function and self.library == "":
             return short_symbol(self.function)
         library = os.path.basename(self.library or "unknown code")

@@ -7,8 +7,8 @@ from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.diagnosis.deaths.causes import diagnose_deaths
 from gpuwatch.diagnosis.deaths.fates import own_failures
 from gpuwatch.diagnosis.deaths.known import with_known
-from gpuwatch.diagnosis.deaths.observed import ASKED_TO_END, RELATED
-from gpuwatch.model.deaths import DeathCause, DeathVerdict
+from gpuwatch.diagnosis.deaths.observed import RELATED
+from gpuwatch.model.deaths import DeathCause, DeathVerdict, request_behind
 from gpuwatch.model.jobs import Death, JobState
 
 
@@ -29,7 +29,12 @@ def command_failures(
     if root is not None and root.code == 0:
         # A launcher that ignores its ranks' failures, in a job too short to have been found.
         root = next((d for d in deaths if d.collectives and (d.code or 0) > 0), root)
-    if root is None or not root.code or -root.code in ASKED_TO_END or root.pid in reported:
+    if (
+        root is None
+        or not root.code
+        or (root.code < 0 and request_behind(root.code))
+        or root.pid in reported
+    ):
         return
     aftermath = Aftermath.of(job, _led_to(root, deaths), now)
     for verdict in diagnose_deaths(aftermath)[:1]:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from gpuwatch.model import messages
-from gpuwatch.model.deaths import Failure, Observed
+from gpuwatch.model.deaths import Failure, Observed, request_behind
 from gpuwatch.model.frames import duty_of, shows
 from gpuwatch.model.logs import Exit, FailedTest, Fault, Log, Raised, Sign
 from gpuwatch.model.stacks import Frame, below_handlers, is_user_frame
@@ -15,7 +15,6 @@ _SAME_REPORT = 1000  # lines between two handlers' reports of one crash
 _BUFFERED, _LAST_LINES = 2000, 5  # lines
 _RECENT = 64
 _SENT = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
-_INTERRUPTS = (-signal.SIGINT, -signal.SIGHUP, -signal.SIGPIPE, -signal.SIGQUIT, 130)
 
 
 def _from(sign: Sign) -> Failure:
@@ -98,6 +97,8 @@ def _fatal(
             # Libraries' threads and finalisers often raise while a healthy job shuts down.
             matters = on_gpu or raised.form == "bare" or any(map(is_user_frame, raised.frames))
             matters |= raised.logged and not log.went_on_after(raised.end)
+            if shows("hands_over_tensors", raised.frames[-1:]):
+                continue  # a loader's worker prints this when its rank has gone, and lives on
             if raised.uncaught:
                 fatal.append(raised)
             elif raised.test is not None or (tested and not raised.rooted):
@@ -169,7 +170,8 @@ def was_ended(sign: Exit) -> bool:
     if sign.out_of_memory or sign.form == "slurm":
         return not sign.out_of_memory
     terminated = sign.code == -signal.SIGTERM and not sign.first
-    return terminated or (sign.told_to and sign.code in _SENT) or sign.code in (0, *_INTERRUPTS)
+    interrupted = request_behind(sign.code) not in (None, signal.SIGTERM)
+    return terminated or interrupted or (sign.told_to and sign.code in _SENT) or not sign.code
 
 
 def _unexplained(exits: Sequence[Exit], failures: Sequence[Failure]) -> list[Failure]:
@@ -230,7 +232,7 @@ def _fits(failure: Failure, sign: Exit) -> bool:
     if isinstance(sign, Observed) and (failure.death is not None or sign.death.code is None):
         return failure.death is None
     if failure.raised:
-        return sign.code > 0
+        return sign.code > 0 and not (isinstance(sign, Observed) and sign.death.left_at)
     return failure.code in (None, sign.code) or ("dataloader" in failure.forms and sign.code > 0)
 
 

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.diagnosis.hangs.needs import unanswering
 from gpuwatch.model.collectives import Collective
-from gpuwatch.model.deaths import Observed
+from gpuwatch.model.deaths import Observed, request_behind
 from gpuwatch.model.frames import duty_of, programs
 from gpuwatch.model.incidents import Ending
 from gpuwatch.model.jobs import HARDWARE_SIGNALS, SHUTDOWN, Death, JobState, RankState
 from gpuwatch.model.logs import Raised
 from gpuwatch.model.messages import role_of
 
-ASKED_TO_END = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE, signal.SIGQUIT)
 RELATED = 5.0  # seconds within which one death may follow from another
 _SETTLE = 1.0  # seconds for the rest of a job to react to a death
 _LAST_LINES = 20  # libraries print warnings as the interpreter shuts down
@@ -99,7 +98,7 @@ def _on_purpose(job: JobState, deaths: Sequence[Death]) -> bool:
         return False
     if first.code == 1 and job.command.startswith(programs().exit_with_1):
         return not _names_a_cause(job)
-    if number in ASKED_TO_END or first.code in (130, 143):
+    if request_behind(first.code):
         others = [rank.death for rank in job.ranks if rank.pid != first.pid]
         failed = [d for d in others if d and (d.code or 0) > 0 and d.code != first.code]
         return number != signal.SIGTERM or job.cancelled or not others or len(failed) < len(others)
@@ -115,8 +114,8 @@ def ending_of(job: JobState) -> Ending | None:
     codes = [death.code for death in job.all_deaths if death.pid in ranks]
     if (code := next(filter(None, codes), None)) is None:
         return None if job.live else "ended"
-    by_signal = -code if code < 0 else code - 128
-    return "killed" if by_signal in (*ASKED_TO_END, signal.SIGKILL) else "failed"
+    killed = request_behind(code) or code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+    return "killed" if killed else "failed"
 
 
 def as_signs(job: JobState, deaths: Sequence[Death]) -> list[Observed]:

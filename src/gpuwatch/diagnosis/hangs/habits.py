@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuwatch.diagnosis.hangs import activity
 from gpuwatch.diagnosis.hangs.edges.calls import heads
-from gpuwatch.model.collectives import Collective, usual_pause
+from gpuwatch.model.collectives import Collective, gaps_between, usual_pause
 from gpuwatch.model.hangs import Wait
 from gpuwatch.model.jobs import JobState
 
@@ -69,7 +69,11 @@ class Habits:
         )
         self._waiting = _Waiting(oldest, place, began[oldest], now)
         # A server's long pauses are its rests, which excuse no wait in the middle of a request.
-        pause = 0.0 if job.was_idle else max(usual_pause(r.collectives) for r in job.ranks)
+        pause = (
+            0.0
+            if job.was_idle
+            else max(usual_pause(gaps_between(r.collectives)) for r in job.ranks)
+        )
         calls = filter(None, (wait.entry for wait in waits.values()))
         return max(least, earned_wait(pause, self._resumed.get(place, (0.0,))[0], calls))
 

@@ -123,6 +123,7 @@ def _verdict(groups: Groups, calls: dict[int, Collective], now: float) -> HangVe
         calls=calls,
         waited=waited,
         branches=branches,
+        swallowed=patterns.swallowed(job, blamed or others),
         thread=patterns.second_thread(calls.values()),
     )
 

@@ -4,8 +4,11 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.model.collectives import UNNAMED, Collective, signature
-from gpuwatch.model.hangs import Branch
-from gpuwatch.model.jobs import RankState
+from gpuwatch.model.hangs import Branch, Swallowed
+from gpuwatch.model.jobs import JobState, RankState
+from gpuwatch.model.logs import Exit, Raised
+from gpuwatch.model.messages import role_of
+from gpuwatch.model.secrets import without_secrets
 from gpuwatch.model.stacks import Frame, is_stdlib
 
 _HISTORY = 512  # calls
@@ -90,3 +93,23 @@ def second_thread(calls: Iterable[Collective]) -> Frame | None:
     beside = [stack for stack in stacks if stack[-1].function == "_bootstrap"]
     own = (frame for stack in beside for frame in stack[::-1] if not is_stdlib(frame.file or ""))
     return next(own, None) if len(beside) < len(stacks) else None
+
+
+def swallowed(job: JobState, suspects: Sequence[RankState]) -> Swallowed | None:
+    for rank in suspects:
+        if rank.thrown is not None:
+            return Swallowed(rank.rank, str(rank.thrown), rank.thrown.frame)
+    numbers = {rank.rank for rank in suspects if not (rank.death and (rank.death.code or 0) > 0)}
+    for log in reversed(job.logs) if numbers else ():
+        for sign in reversed(log.signs):
+            if isinstance(sign, Exit) and len(job.live) == len(job.ranks):
+                break  # while all ranks live, any exit in their file is that of an earlier run
+            own = (
+                isinstance(sign, Raised)
+                and sign.error
+                and role_of(sign.error, sign.message) == "own"
+            )
+            if own and sign.rank in (None, *numbers):
+                text = without_secrets(f"{sign.error}: {sign.message}")
+                return Swallowed(sign.rank, text.partition("\n")[0][:160])
+    return Swallowed(None, job.complaint) if job.complaint else None

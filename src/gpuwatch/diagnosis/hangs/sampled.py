@@ -42,7 +42,6 @@ class HangHistory:
 def diagnose_hang(
     job: JobState, now: float, settings: HangSettings, history: HangHistory
 ) -> HangVerdict | None:
-    history.waits = {}
     if job.agrees and history.mismatch is None and all(_moves(rank, now) for rank in job.processes):
         history.habits.threshold(job, {}, now, settings.stall_after)
         history.alerting, history.warned, history.timed_out = False, False, None

@@ -1,12 +1,29 @@
 """Whether a fault of a GPU or a link can be what a job's trouble came from."""
 
-from gpuwatch.model.incidents import Finding
+from collections.abc import Iterable
+from typing import TypeVar
+
+from gpuwatch.model.incidents import SEVERITY_ORDER, Finding
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
 
+F = TypeVar("F", bound=Finding)
 _TYPICAL = {Kind.CUDA_ERROR, Kind.COLLECTIVE_TIMEOUT, Kind.HANG, Kind.STALLED_RANK}
 _POSSIBLE = _TYPICAL | {Kind.CRASH, Kind.EXCEPTION, Kind.STARTUP_HANG, Kind.EXIT_HANG}
 _WAITS = {Kind.COLLECTIVE_TIMEOUT, Kind.HANG, Kind.STARTUP_HANG, Kind.SLOW_RANK}
+
+
+def likely_cause(
+    trouble: Finding, faults: Iterable[tuple[F, bool | None]]
+) -> tuple[F, bool] | None:
+    """Each fault comes with whether the job used its device, or None if that is not known.
+
+    Returns the gravest that can explain the trouble, and whether the job surely used its device.
+    """
+    for fault, used in sorted(faults, key=lambda pair: SEVERITY_ORDER[pair[0].severity]):
+        if used is not False and can_explain(fault, trouble, on_its_gpu=bool(used)):
+            return fault, bool(used)
+    return None
 
 
 def can_explain(fault: Finding, trouble: Finding, *, on_its_gpu: bool) -> bool:

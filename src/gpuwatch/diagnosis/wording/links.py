@@ -28,7 +28,7 @@ def _words(fault: LinkFault, verdict: MachineVerdict) -> Words:
     match fault.flaw:
         case Flaw.PORT_DOWN:
             assert port is not None
-            manager = "It has a link, so check the subnet manager." * port.state.endswith("LinkUp")
+            manager = "It has a link, so check the subnet manager." * port.has_link
             unused = f'If it is meant to be down, add "{port.name}" to gpus.ignore_links.'
             return Words(f"has gone down ({port.state})", f"{manager or _CABLE} {unused}")
         case Flaw.PORT_FLAPS:
@@ -51,7 +51,7 @@ def _words(fault: LinkFault, verdict: MachineVerdict) -> Words:
         case Flaw.ERRORS:
             assert fault.limit is not None
             errors = count(round(fault.amount), fault.limit.noun)
-            advice = _SEATING if "PCIe" in fault.limit.noun else _CABLE if port else RESET_ALL
+            advice = _SEATING if fault.limit.on_pcie else _CABLE if port else RESET_ALL
             return Words(f"has had {errors} within {duration(fault.limit.seconds)}", advice)
         case _:
             assert_never(fault.flaw)

@@ -6,9 +6,6 @@ from gpuwatch.diagnosis.wording.obstacles import the_cause
 from gpuwatch.diagnosis.wording.phrases import Words, names, numbered
 from gpuwatch.model.hangs import Basis, Branch, Cause, HangVerdict, Reason
 from gpuwatch.model.jobs import RankState
-from gpuwatch.model.logs import Exit, Log, Raised, Sign
-from gpuwatch.model.messages import role_of
-from gpuwatch.model.secrets import without_secrets
 from gpuwatch.model.stacks import is_plumbing
 
 SAME_TENSORS = "Every rank must pass the same element count and dtype."
@@ -18,7 +15,7 @@ _BENEATH = 3  # functions
 def mismatch_words(reason: Reason, verdict: HangVerdict) -> Words:
     entry = reason.wait.entry if reason.wait else None
     line = reason.ranks[0].line(entry) if reason.ranks else None
-    where = f" around {str(line).partition(' in ')[0]}" if line else ""
+    where = f" around {line.place}" if line else ""
     if reason.cause is Cause.DIFFERENT_CALLS:
         among, alone = "called different collectives", "called a different collective"
     else:
@@ -51,7 +48,7 @@ def mismatch_words(reason: Reason, verdict: HangVerdict) -> Words:
             f"A background thread, from {verdict.thread}, uses the same group as the main "
             "one, so the calls come in another order on each rank. Give it a group of its own.",
         )
-    told = (swallowed(reason, verdict), _parting(verdict), rule)
+    told = (_swallowed(verdict), _parting(verdict), rule)
     return Words(text, " ".join(filter(None, told)))
 
 
@@ -76,8 +73,7 @@ def _side(branch: Branch, verdict: HangVerdict) -> str:
     alike = (entry.module for entry in earlier if entry.frames == branch.call.frames)
     module = f" for module {name}" if (name := branch.call.module or next(alike, None)) else ""
     way = " > ".join([*beneath, f"{branch.call.op}{module}"])
-    place = str(top).partition(" in ")[0]
-    return f"{names([verdict.job.ranks[branch.index]])} goes from {place} to {way}"
+    return f"{names([verdict.job.ranks[branch.index]])} goes from {top.place} to {way}"
 
 
 def _modules(verdict: HangVerdict) -> str:
@@ -90,36 +86,11 @@ def _modules(verdict: HangVerdict) -> str:
     return f"The call is for module {', and '.join(sides[:3])}." if sides else ""
 
 
-def _of_this_run(log: Log, verdict: HangVerdict) -> list[Sign]:
-    """While all ranks live, any exit in their file is that of an earlier run."""
-    if len(verdict.job.live) < len(verdict.job.ranks):
-        return log.signs
-    ended = max((sign.line for sign in log.signs if isinstance(sign, Exit)), default=0)
-    return [sign for sign in log.signs if sign.line > ended]
-
-
-def swallowed(reason: Reason, verdict: HangVerdict) -> str:
-    """An exception that a suspect lived through, and that may have made it skip a call."""
-    suspects = reason.ranks or reason.others
-    for rank in suspects:
-        if (thrown := rank.thrown) is not None:
-            return f"On {names([rank])} this is in a handler of {thrown}, raised at {thrown.frame}."
-    numbers = {rank.rank for rank in suspects if not (rank.death and (rank.death.code or 0) > 0)}
-    logged = [
-        sign
-        for log in verdict.job.logs
-        for sign in _of_this_run(log, verdict)
-        if isinstance(sign, Raised) and sign.error and role_of(sign.error, sign.message) == "own"
-        if sign.rank in numbers or (sign.rank is None and numbers)
-    ]
-    if logged:
-        last = logged[-1]
-        speaker = "the job" if last.rank is None else numbered([last.rank])
-        error = without_secrets(f"{last.error}: {last.message}").partition("\n")[0][:160]
-    elif verdict.job.complaint:
-        speaker, error = "the job", verdict.job.complaint
-    else:
+def _swallowed(verdict: HangVerdict) -> str:
+    if (found := verdict.swallowed) is None:
         return ""
-    return (
-        f'Earlier, {speaker} logged "{error}" and went on. A rank that skips a step is left behind.'
-    )
+    speaker = "the job" if found.rank is None else numbered([found.rank])
+    if found.frame is not None:
+        return f"On {speaker} this is in a handler of {found.text}, raised at {found.frame}."
+    logged = f'Earlier, {speaker} logged "{found.text}" and went on.'
+    return f"{logged} A rank that skips a step is left behind."

@@ -83,16 +83,19 @@ def the_cause(thrown: Thrown) -> str:
     return f"The exception is the cause. It was raised at {thrown.frame}{hidden}."
 
 
+def alike(ranks: Sequence[RankState]) -> list[RankState]:
+    """The first rank, and those that are held up in the same way."""
+    return [rank for rank in ranks if _gist(rank) == _gist(ranks[0])]
+
+
 def said_of(ranks: Sequence[RankState], predicate: str) -> str:
-    """Of the first rank and those that are held up in the same way."""
-    alike = [rank for rank in ranks if _gist(rank) == _gist(ranks[0])]
-    if len(alike) == 1:
-        return f"{names(alike)} {predicate}"
+    if len(same := alike(ranks)) == 1:
+        return f"{names(same)} {predicate}"
     words = predicate.split(" ")
     for at in (0, *(i + 1 for i, word in enumerate(words[:-1]) if word == "and")):
         if words[at] in _VERBS:
             words[at] = _PLURALS.get(words[at], words[at].removesuffix("s"))
-    return f"{names(alike)} {' '.join(words)}"
+    return f"{names(same)} {' '.join(words)}"
 
 
 def _gist(rank: RankState) -> object:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpuwatch.diagnosis.hangs import counters
 from gpuwatch.diagnosis.wording.mismatches import SAME_TENSORS, mismatch_words
-from gpuwatch.diagnosis.wording.obstacles import chain_rows, said_of, why
+from gpuwatch.diagnosis.wording.obstacles import alike, chain_rows, said_of, why
 from gpuwatch.diagnosis.wording.phrases import LEFT_EARLY, Words, names, numbered, subject
 from gpuwatch.model.collectives import COUNTERPART, UNNAMED, Collective
 from gpuwatch.model.frames import has_a_request
@@ -204,9 +204,10 @@ def _held_up(reason: Reason, verdict: HangVerdict) -> Words:
     place = f"at {line}" if (line := first.line()) else "in its stack"
     by_design = reason.kind is not Kind.STARTUP_HANG and not verdict.timed_out and not job.solo
     predicate, advice = why(first, job, f"See what it waits for {place}.{_MUTE * by_design}")
-    if reason.cause is Cause.LOOPS_WITHOUT_WORK and not first.thrown and predicate == "sleeps":
-        advice = f"The loop {place} only waits and tries again. Give it a limit."
     if reason.cause is Cause.LOOPS_WITHOUT_WORK:
+        predicate, advice = why(
+            first, job, f"The loop {place} only waits and tries again. Limit it."
+        )
         predicate = f"goes round a loop that does no work, and {predicate}"
     if first.call is not None and first.thrown is None:
         predicate = f"is in {first.call.op}" + f" and {predicate}" * bool(first.obstacles)
@@ -215,7 +216,7 @@ def _held_up(reason: Reason, verdict: HangVerdict) -> Words:
     if job.solo or (job.bare and len(job.processes) == 1):
         text = f"it {predicate}"
     has = "has" if len(ranks) == 1 else "have"
-    then = f"and {has}" if text.startswith(f"{names(ranks)} ") else f"and {names(ranks)} {has}"
+    then = f"and {has}" if len(alike(ranks)) == len(ranks) else f"and {names(ranks)} {has}"
     if reason.cause is Cause.BEHIND_IN_NCCL:
         op, number = counters.lacking(first, job)[0]
         return Words(

@@ -1,6 +1,5 @@
 """Reduces one rank's dump to what diagnosis needs: its last entries, and a digest of the rest."""
 
-import heapq
 import itertools
 import operator
 from array import array
@@ -20,7 +19,7 @@ from gpuwatch.formats.dumps.entries import (
     column,
     is_whole,
 )
-from gpuwatch.model.collectives import Collective, GroupKey, closes_batch, signature
+from gpuwatch.model.collectives import Collective, GroupKey, closes_batch, signature, usual_pause
 
 _KEPT = 8  # finished entries of each group
 _RECENT = 256
@@ -77,14 +76,13 @@ def reduce_dump(dump: Dump, wanted: Sequence[Call] = ()) -> Ring:
             last.backend == "gloo" and (entries[-1].op_id or 0) > last.seq + entries[-1].p2p_seq_id
         )
     times = column(dump.entries[-_RECENT:], "time_created_ns")
-    pauses = heapq.nlargest(2, map(operator.sub, times[1:], times))
     return Ring(
         tuple(sorted(kept, key=lambda entry: (entry.id, entry.at))),
         calls,
         dump.members,
         names,
         counts,
-        pauses[1] / 1e9 if len(pauses) == 2 else 0.0,
+        usual_pause(map(operator.sub, times[1:], times)) / 1e9,
         hides,
         transfers,
     )
