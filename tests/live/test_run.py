@@ -136,6 +136,15 @@ def test_kill_after_does_not_go_with_report(box):
     assert (done.returncode, "--on-hang kill" in done.stderr) == (3, True)
 
 
+@pytest.mark.parametrize(("leaves", "lines"), [("os._exit", [2]), ("sys.exit", [])])
+def test_a_torch_program_that_exits_in_mid_call_gets_its_line(box, leaves, lines):
+    done, report = box.run([sys.executable, "-c", f"import os, sys, torch\n{leaves}(3)"])
+    found = [
+        culprit["frame"]["line"] for each in report["incidents"] for culprit in each["culprits"]
+    ]
+    assert (done.returncode, found) == (3, lines)
+
+
 def test_on_hang_kill_sees_through_a_shell(box):
     code = "import ctypes\ndef hog():\n    ctypes.PyDLL(None).pause()\nhog()"
     done, report = box.run(

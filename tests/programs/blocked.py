@@ -11,6 +11,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import fcntl
+import functools
 import gc
 import http.server
 import multiprocessing
@@ -276,6 +277,23 @@ def process_pool():
 
 def pool_lost_a_worker():
     forking.Pool(2).apply(die)
+
+
+def pool_with_a_slow_input():
+    next(forking.Pool(1).imap(print, iter(functools.partial(time.sleep, 600), 0)))
+
+
+def hold_for_long(lock, taken):
+    hold(lock, taken.set, 600)
+
+
+def lock_of_a_spawned_child():
+    spawning = multiprocessing.get_context("spawn")
+    lock, taken = spawning.Lock(), spawning.Event()
+    spawning.Process(target=hold_for_long, args=(lock, taken)).start()
+    taken.wait()
+    with lock:
+        pass
 
 
 def slow_producer():

@@ -1,6 +1,7 @@
 """Compares what gpuwatch said with what was done to the program."""
 
 import re
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from real.catalogue import FAULTS, HERE
@@ -36,7 +37,8 @@ def is_alarm(finding, fault=None):
 
 
 def is_known_miss(*kind):
-    return ", ".join(kind) in (HERE / "known-misses.txt").read_text().splitlines()
+    patterns = (HERE / "known-misses.txt").read_text().splitlines()
+    return any(fnmatchcase(", ".join(kind), pattern) for pattern in patterns)
 
 
 def score(finding, truth):

@@ -112,6 +112,29 @@ LESS = {
 }
 
 
+@pytest.mark.parametrize(
+    "name", [n for n in NAMES if n.startswith(("fsdp2", "lightning", "trainer-2"))]
+)
+def test_more_healthy_ranks_do_not_matter(name):
+    """The rank that is not struck gets a twin, which makes the same calls."""
+    head, ticks = recorded(name)
+    for number, strike in enumerate(head["strikes"][:2]):
+
+        def with_a_twin(job, owner=strike["truth"]["owner"]):
+            if job.world_size != 2 or len(job.ranks) != 2 or job.all_deaths:
+                return job
+            twin = replace(
+                next(r for r in job.ranks if r.pid != owner), rank=2, pid=9999, children=()
+            )
+            ranks = (
+                replace(r, groups=dict.fromkeys(r.groups, (0, 1, 2))) for r in (*job.ranks, twin)
+            )
+            return replace(job, world_size=3, ranks=tuple(ranks))
+
+        grown = [(now, list(map(with_a_twin, jobs))) for now, jobs in ticks]
+        assert verdicts(name, grown)[number] == verdicts(name, ticks)[number]
+
+
 @pytest.mark.parametrize("less", LESS)
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in HEALTHY])
 def test_less_evidence_never_gives_another_culprit(name, less, request):
@@ -124,3 +147,5 @@ def test_less_evidence_never_gives_another_culprit(name, less, request):
     ):
         truth = Truth(**strike["truth"])
         assert score(before, truth).wrong or not score(found, truth).wrong, found.summary
+        if less == "no recorder":  # the stacks still show the wait, so the job is never called OK
+            assert (found is None) <= (before is None), before.summary

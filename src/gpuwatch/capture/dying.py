@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from gpuwatch.system import descriptors, procfs
 
 _FREEZE_DEADLINE = 0.3
 _LAST_COLLECTIVES = 256
+_FRAMEWORK = re.compile("libtorch|/jaxlib/")
 
 
 @dataclass
@@ -79,7 +81,7 @@ def record(
     )
     remains = Remains(death, tid=tid, earlier=earlier)
     with contextlib.suppress(OSError):
-        if not stack and not any("libtorch" in m.path for m in procfs.mappings(pid)):
+        if not stack and not any(_FRAMEWORK.search(m.path) for m in procfs.mappings(pid)):
             return remains
         threads = _freeze(pid) if stack else {}
         target = Target(pid)

@@ -25,6 +25,7 @@ class Loop(Struct, frozen=True, forbid_unknown_fields=True):
     rests: str
     name: str | None = None
     role: str | None = None
+    may_listen: bool = False
     awaited_in: str | None = None
 
 

@@ -102,7 +102,7 @@ class Death(Struct, frozen=True):
     kernel_line: str | None = None
     out_of_memory: bool = False  # on the kernel's or the cgroup's evidence
     left_at: Frame | None = None  # where it exited in mid-call, as os._exit does; only if traced
-    missed: bool = False  # it was killed, and the program that it worked for lived on or failed
+    missed: bool = False  # it was killed while it was needed, or is a server's part that failed
 
     @property
     def is_crash(self) -> bool:

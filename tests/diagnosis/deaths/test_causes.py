@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from support.deaths import LOST_PEER, below, dead, gist, logged, native_stack, traceback, watched
 from support.states import START, entry, rank, samples
 
-from gpuwatch.model.jobs import Call
+from gpuwatch.model.jobs import Call, Death
 
 ABORTED = "torch.distributed.DistBackendError: NCCL communicator was aborted on rank 0."
 
@@ -138,3 +138,34 @@ def test_different_bugs_have_different_keys_and_repeats_have_one():
     )
     keys = [watched([dead(0, 1), dead(1, 1)], traceback(error, 1))[0].key for error in errors]
     assert [a == b for a, b in itertools.pairwise(keys)] == [True, False]
+
+
+def test_an_engine_that_fails_is_blamed_and_not_the_workers_that_it_kills():
+    engine = Death(70, START + 2, 1, missed=True)
+    stderr = "".join(
+        f"(EngineCore pid=70) {line}\n" for line in traceback("KeyError: 4").splitlines()
+    )
+    (found,) = watched([dead(n, -SIGKILL) for n in (0, 1)], stderr, deaths=(engine,))
+    assert ([c.pid for c in found.culprits], "KeyError" in found.summary) == ([70], True)
+
+
+@pytest.mark.parametrize(
+    ("stderr", "expected"), [(traceback(LOST_PEER, 0), [("killed", [1])]), (None, [])]
+)
+def test_a_kill_is_no_cancellation_if_a_peer_lived_to_complain(stderr, expected):
+    assert gist(watched([dead(0, 1, 2), dead(1, -SIGKILL)], stderr, cancelled=True)) == expected
+
+
+def test_a_loader_worker_that_is_killed_in_the_middle_of_a_batch():
+    fetching = '  File "/torch/multiprocessing/reductions.py", line 5, in rebuild_storage_fd'
+    stderr = traceback(f"{fetching}\n[rank1]: ConnectionResetError: [Errno 104] reset", 1)
+    worker = Death(300, START + 0.5, -SIGKILL, ancestors=(101,), traced=True)
+    (found,) = watched(
+        [dead(0, 1, 1.2), dead(1, 1)], stderr + traceback(LOST_PEER, 0), deaths=(worker,)
+    )
+    assert [(culprit.rank, culprit.pid) for culprit in found.culprits] == [(1, 300)]
+
+
+def test_an_exit_status_other_than_1_does_not_take_a_peers_nameless_traceback():
+    found = watched([dead(0, 3), dead(1, -SIGTERM, 2)], traceback(LOST_PEER))
+    assert gist(found) == [("exception", [0])]

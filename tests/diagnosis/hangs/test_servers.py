@@ -152,13 +152,14 @@ SOCKET = Obstacle(Blocker.SOCKET, "10.0.0.1:6379")
             {"threads": at("queue.py get", KERNEL[-1]), "obstacles": (QUEUE,)},
             ["warning", "critical"],
         ),
+        ({"threads": at("a.py launch", KERNEL[-1]), "obstacles": (LISTENS,)}, [None, None]),
+        ({"threads": at("a.py fetch", KERNEL[-1]), "obstacles": (SOCKET,)}, ["info", "warning"]),
         ({"obstacles": (PARKED,)}, [None, None]),
         ({"obstacles": (PARKED,), "has_optimizer": True}, ["warning", "critical"]),
         ({"obstacles": (SOCKET,)}, [None, None]),
         ({"obstacles": (SOCKET,), "has_optimizer": True}, ["info", "warning"]),
         ({"obstacles": (Obstacle(Blocker.FILE_LOCK, "/c/lock"),)}, ["info", "warning"]),
     ],
-    ids=["idle kernel", "cell", "parked", "parked trainer", "consumer", "trainer", "file lock"],
 )
 def test_a_single_process_on_a_gpu(process, severities):
     found = [diagnose(job([rank(0, (), t, **process)], bare=True), t) for t in (15, 70)]

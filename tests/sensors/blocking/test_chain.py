@@ -130,6 +130,18 @@ def test_a_thread_that_died_and_fed_nothing_is_not_blamed(box, start):
     assert "ValueError" in box.marked("log") and link.ended is None
 
 
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("pool_with_a_slow_input", "IMapIterator.next"),
+        ("lock_of_a_spawned_child", "Lock.__enter__"),
+    ],
+)
+def test_what_is_alive_is_not_taken_for_dead(start, name, call):
+    (link,) = chain_of(start(name), "signal", ready=lambda links: links[0].target == call)
+    assert link.ended is None
+
+
 def test_a_handler_that_wants_the_lock_beneath_it(start):
     (link,) = chain_of(start("interrupted_under_a_lock"), "lock")
     assert (link.closes_cycle, link.holder.frame.function) == (True, "interrupted_under_a_lock")

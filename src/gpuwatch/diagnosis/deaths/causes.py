@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpuwatch.diagnosis.deaths import doubts, fates, observed
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
+from gpuwatch.diagnosis.deaths.failures import gather
 from gpuwatch.diagnosis.deaths.known import with_known
 from gpuwatch.diagnosis.deaths.timeouts import expired_calls, find_timeout
 from gpuwatch.diagnosis.hangs.mismatch import passed_too_little
@@ -203,15 +204,25 @@ def _last_resorts(aftermath: Aftermath) -> list[DeathVerdict]:
         return [left]
     if quitter := _quitter(aftermath, silent):
         return fates.own_failures(aftermath, [quitter])
-    if victims := aftermath.in_role("peer"):
-        return [_blameless(aftermath, victims, Kind.EXCEPTION, DeathCause.LOST_PEER)]
     relayed = aftermath.in_role("relay")
+    if bereft := next((f for f in relayed if f.first and aftermath.rank_of(f)), None):
+        return fates.own_failures(aftermath, [_killed_worker(aftermath, bereft) or bereft])
+    cut_off = [f for f in aftermath.in_role("own") if f.raised and not f.error and f.first]
+    if (victims := aftermath.in_role("peer")) and not cut_off:
+        return [_blameless(aftermath, victims, Kind.EXCEPTION, DeathCause.LOST_PEER)]
     if told := [f for f in relayed if not f.error.startswith("torch.")]:
         return fates.own_failures(aftermath, told[:1])
     rest = [failure for failure in aftermath.in_role("own") if not failure.error]
     if first := sorted(rest, key=lambda f: (f.rank is None, not f.first))[:1]:
         return [_blameless(aftermath, first, Kind.EXCEPTION, DeathCause.UNEXPLAINED_EXIT)]
     return fates.own_failures(aftermath, relayed[:1])
+
+
+def _killed_worker(aftermath: Aftermath, rank: Failure) -> Failure | None:
+    """The child whose end a rank's error only relays, if the tracer saw it."""
+    job = aftermath.job
+    killed = [d for d in job.deaths if d.code == -signal.SIGKILL and d.ancestors[:1] == (rank.pid,)]
+    return next(iter(gather((), observed.as_signs(job, killed[-1:]))), None)
 
 
 def _left_early(aftermath: Aftermath) -> DeathVerdict | None:

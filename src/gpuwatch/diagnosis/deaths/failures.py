@@ -243,6 +243,7 @@ def _claim(nameless: list[Failure], sign: Exit, errors: int) -> Failure | None:
         for failure in nameless[:_RECENT]
         if _fits(failure, sign)
         and (failure.role not in ("relay", "interrupt") or _is_the_command(sign))
+        and not (failure.raised and failure.role == "peer" and sign.code > 1)  # Python gives 1
         and (failure.pid is None or sign.pid is None or "dataloader" in failure.forms)
         and (failure.sign.file != sign.file or failure.sign.line < sign.line)
     ]

@@ -1,5 +1,6 @@
 """What a watch knows of deaths beyond any log: their order, and each rank's last calls."""
 
+import math
 import signal
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from gpuwatch.model.frames import duty_of, programs
 from gpuwatch.model.incidents import Ending
 from gpuwatch.model.jobs import HARDWARE_SIGNALS, SHUTDOWN, Death, JobState, RankState
 from gpuwatch.model.logs import Raised
-from gpuwatch.model.messages import role_of
+from gpuwatch.model.messages import Role, role_of
 
 RELATED = 5.0  # seconds within which one death may follow from another
 _SETTLE = 1.0  # seconds for the rest of a job to react to a death
@@ -25,7 +26,9 @@ def unsettled(job: JobState, now: float) -> bool:
     if any(death.capturing for death in abnormal):
         return True
     # A program that kills its worker as it finishes shows that by exiting soon after, with 0.
-    if any(death.missed and now - death.at < SHUTDOWN for death in abnormal):
+    if any(
+        death.missed and (death.code or 0) < 0 and now - death.at < SHUTDOWN for death in abnormal
+    ):
         return True
     # An exit is seen at once. The tracer's record of it, and of what led to it, comes later.
     bare = [d for d in abnormal if not d.traced and (_is_recorded(d) or d.pid == job.root)]
@@ -51,10 +54,21 @@ def _names_a_cause(job: JobState) -> bool:
     return any(role_of(r.error, r.message) not in ("peer", "relay", "interrupt") for r in raised)
 
 
+def _has_error(job: JobState, role: Role) -> bool:
+    return any(role_of(r.error, r.message) == role for log in job.logs for r in log.of(Raised))
+
+
 def rank_deaths(job: JobState) -> list[Death]:
     """Those that are a distributed job's failure, the first to fail first."""
     ranks = {rank.pid for rank in job.ranks}
     own = (d for d in job.all_deaths if d.pid in ranks or d.is_crash or d.out_of_memory or d.missed)
+    # A server's engine that fails kills its workers on its way out.
+    failed_at = min((d.at for d in job.deaths if d.missed and (d.code or 0) > 0), default=math.inf)
+    own = (
+        d
+        for d in own
+        if d.code != -signal.SIGKILL or d.at < failed_at - SHUTDOWN or d.out_of_memory
+    )
     # A large process can take a while to leave, and nobody faults because a peer has gone.
     found = sorted(
         (death for death in own if _is_abnormal(death, job)),
@@ -104,7 +118,13 @@ def _on_purpose(job: JobState, deaths: Sequence[Death]) -> bool:
         return number != signal.SIGTERM or job.cancelled or not others or len(failed) < len(others)
     if number == signal.SIGKILL:
         together = [d for d in deaths if d.code == first.code and d.at - first.at < 0.5]
-        return (job.cancelled and not first.missed) or len(together) == len(job.ranks) > 1
+        # If a peer lived to complain, the job's launcher went down only because of that.
+        cancelled = (
+            job.cancelled
+            and not first.missed
+            and not (job.root is None and _has_error(job, "peer"))
+        )
+        return cancelled or len(together) == len(job.ranks) > 1
     return False
 
 

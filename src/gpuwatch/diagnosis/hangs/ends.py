@@ -161,6 +161,7 @@ def _may_await_a_peer(rank: RankState) -> bool:
     if failed or rank.death is not None or rank.state == "stopped":
         return False
     calls = (rank.call is not None and not rank.call.is_exit) or bool(heads(rank))
+    calls |= rank.role is not None and bool(frames.awaited_loops(rank.frames))
     on_gpu = bool(rank.awaits_gpu) or rank.gpu_mode == "spins"
     # A loop that keeps waking may be polling a store or a shared folder for another host's result.
     recent = rank.activity[-8:]

@@ -45,14 +45,15 @@ def may_serve(job: JobState, resting: frozenset[int]) -> bool:
 def _is_free(process: RankState) -> bool:
     busy = process.call or process.awaits_gpu or process.gpu_mode in ("works", "spins")
     stuck = process.state == "stopped" or chains.is_proved_stuck(process)
-    return bool(process.activity) and not (busy or stuck or frames.has_a_request(process.frames))
+    return bool(process.activity) and not busy and not stuck
 
 
 def _rests(process: RankState, job: JobState) -> bool:
+    if not _is_free(process) or frames.waits_for_requests(process.frames):
+        return _is_free(process)
+    duty = frames.duty_of(process.frames)
     listens = any(link.for_requests for link in chains.own(process))
-    return _is_free(process) and (
-        frames.waits_for_requests(process.frames) or (listens and not trains(job))
-    )
+    return listens and (duty is None or duty.loop.may_listen) and not trains(job)
 
 
 def _reads_a_queue(process: RankState) -> bool:
@@ -60,7 +61,7 @@ def _reads_a_queue(process: RankState) -> bool:
     links = process.obstacles
     broken = any(link.ended for link in links) or (len(links) > 1 and not links[-1].timed)
     reads = frames.shows("reads_a_queue", frames.on_top(process.frames))
-    return reads and _is_free(process) and not broken
+    return reads and _is_free(process) and not broken and not frames.duty_of(process.frames)
 
 
 def _polls_for_requests(rank: RankState) -> bool:

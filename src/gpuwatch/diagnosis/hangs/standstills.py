@@ -39,7 +39,7 @@ def find_standstill(found: Graph, clock: Clock) -> Stall | None:
     if since > clock.window:
         return None
     reason = _placed(reason._replace(others=others), found)
-    if not (awaited or evident):
+    if not evident and (not awaited or _may_be_meant(culprit)):
         reason = policy.lowered(reason)
     # A server's clients give up long before a person at a terminal or a notebook does.
     if awaited and not (evident or job.parents) and _pauses(culprit, since, clock):
@@ -49,9 +49,18 @@ def find_standstill(found: Graph, clock: Clock) -> Stall | None:
 
 def _has_a_reason(process: RankState) -> bool:
     """It waits for its user, or is in a call that has not lasted long enough to judge."""
-    prompts = any(link.kind in _PROMPTS and not link.writing for link in process.obstacles[:1])
+    prompts = any(link.kind in _PROMPTS and not link.writing for link in chains.own(process))
     in_call = process.call is not None and process.call.kind != "teardown"
     return prompts or process.awaits_input or in_call
+
+
+def _may_be_meant(process: RankState) -> bool:
+    """People run cells that poll, or that wait for a slow service, and walk away from them."""
+    duty, links = frames.duty_of(process.frames), process.obstacles
+    open_ended = any(
+        link.timed or link.kind in (Blocker.SOCKET, Blocker.CHILD) for link in links[:1]
+    )
+    return duty is not None and duty.loop.may_listen and open_ended
 
 
 def _counts(reason: Reason, found: Graph, *, awaited: bool) -> bool:

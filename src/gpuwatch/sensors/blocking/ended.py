@@ -76,11 +76,11 @@ def _in_output(text: str) -> list[_Death]:
 def child(thread: Thread) -> Ended | None:
     """One that failed. It is a zombie until it is reaped, and its Process has the status then."""
     process, host = thread.process, thread.process.host
-    zombies = (
-        host.stats[pid] for pid in host.children(process.pid) if host.stats[pid].state == "Z"
-    )
+    children = (host.stats[pid] for pid in host.children(process.pid))
     codes: dict[int | None, int | None] = {
-        zombie.pid: os.waitstatus_to_exitcode(zombie.exit_code) for zombie in zombies
+        each.pid: os.waitstatus_to_exitcode(each.exit_code)
+        for each in children
+        if each.state == "Z" and (each.forked or each.name.startswith("python"))
     }
     if python := process.interpreter:
         for address, kind in thread.nearby(thread.py_frames):

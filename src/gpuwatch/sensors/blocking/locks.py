@@ -64,7 +64,9 @@ def _shared(thread: Thread, lock: int, link: Obstacle) -> Step | None:
     own = thread.process
     (semaphore,) = struct.unpack("<Q", own.read(lock + 16, 8))
     path = next((m.path for m in procfs.mappings(own.pid) if m.start <= semaphore < m.end), None)
-    if path is None or struct.unpack("<i", own.read(lock + _OWNER + 12, 4)) != (1,):
+    greatest, name = struct.unpack("<i8xQ", own.read(lock + _OWNER + 12, 20))
+    # One that has a name is for spawned processes, which keep their objects elsewhere.
+    if path is None or greatest != 1 or name:
         return None
     for process in own.host.sharing(path, own.pid):
         if process.stat.stack_start != own.stat.stack_start:
@@ -72,7 +74,8 @@ def _shared(thread: Thread, lock: int, link: Obstacle) -> Step | None:
         if process.read(lock + 16, 8) == own.read(lock + 16, 8):
             owner, count = struct.unpack("<Qi", process.read(lock + _OWNER, 12))
             if count > 0:
-                return _owned(process, owner, link)
+                # A process may wait on a lock of its own for another to release it, as a signal.
+                return None if process is own else _owned(process, owner, link)
     gone = Ended("holder", "the process that took it has ended")
     return Step(replace(link, ended=gone, nobody_left=True))
 

@@ -47,8 +47,7 @@ def busy_worker(thread: Thread, wanted: Callable[[frames.Loop], bool]) -> Step |
 def _has_lost_its_task(thread: Thread) -> bool:
     """A Pool replaces a worker that dies, and never gives its task to another."""
     python, result = thread.process.interpreter, thread.frame_in("/pool.py", "wait", "next")
-    # An iterable or a callback of the user's runs in one of the Pool's own threads.
-    if python is None or any(other.runs_own_code for other in thread.others() if _is_pools(other)):
+    if python is None or any(map(_is_handling, thread.others())):
         return False
     workers = attributes(python.objects, thread.self_of(result).get("_pool", 0)).get("_pool")
     duties = (frames.duty_of(child.frames) for child in thread.process.children())
@@ -56,5 +55,7 @@ def _has_lost_its_task(thread: Thread) -> bool:
     return workers is not None and 0 < len(members(python.objects, workers)) <= resting
 
 
-def _is_pools(thread: Thread) -> bool:
-    return thread.frame_in("/pool.py", "_handle_tasks", "_handle_results") is not None
+def _is_handling(thread: Thread) -> bool:
+    """A Pool's own threads run the caller's iterable and callbacks, and those may be slow."""
+    own = thread.frame_in("/pool.py", "_handle_tasks", "_handle_results")
+    return own is not None and thread.py_frames[0].code.name not in ("_handle_tasks", "_recv")

@@ -5,6 +5,7 @@ import functools
 import os
 import pwd
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -63,6 +64,7 @@ class TrackedJob:
     output: Output = field(default_factory=Output)
     members: dict[int, Member] = field(default_factory=dict)
     parents: dict[int, Member] = field(default_factory=dict)  # a server's engine and front end
+    server_parts: set[int] = field(default_factory=set)  # the pids that have been in `parents`
     deaths: dict[int, Death] = field(default_factory=dict)  # of other processes, when traced
     employers: dict[int, Death | None] = field(default_factory=dict)  # of its members
 
@@ -86,9 +88,18 @@ class TrackedJob:
         """Those of the ranks that failed, the first to fail last, where a tail keeps it."""
         members = list(self.members.values())
         failed = [(m.death.at, m.log) for m in members if m.death and m.death.code != 0]
-        failed = failed or [(0.0, member.log) for member in members if member.employers]
+        failed = failed or [(0.0, member.log) for member in members if member.above]
         logs = {log.identity: log for _, log in sorted(failed, key=lambda pair: -pair[0])[-8:]}
-        self.stderr = "\n".join(filter(None, (log.read() for log in logs.values()))) or None
+        writers = Counter(member.log.identity for member in members)
+        alone = {
+            m.log.identity: pid for pid, m in self.members.items() if writers[m.log.identity] == 1
+        }
+        texts = [
+            (log.read(), alone.get(file) if len(members) > 1 else None)
+            for file, log in logs.items()
+        ]
+        self.output.files = [(text, writer) for text, writer in texts if text]
+        self.stderr = "\n".join(text for text, _ in self.output.files) or None
 
     def over_for(self) -> float:
         if self.live:
@@ -159,13 +170,17 @@ class TrackedJob:
         deaths = self.employers | {pid: member.death for pid, member in self.members.items()}
         noted = (sign for log in self.output.logs for sign in log.of(Noted))
         complained = any(sign.known.kind is Kind.CRASH for sign in noted)
-        return {
-            pid: replace(death, missed=True)
+        failed = {
+            pid: d for pid in self.server_parts if (d := deaths.get(pid)) and (d.code or 0) > 0
+        }
+        killed = {
+            pid: death
             for chain in {(pid, *member.employers) for pid, member in self.members.items()}
             for at, pid in enumerate(chain)
             if (death := deaths.get(pid))
             if is_missed(death, chain[at + 1 :], deaths, complained=complained)
         }
+        return {pid: replace(death, missed=True) for pid, death in (failed | killed).items()}
 
     def _launcher_gone(self) -> bool:
         if self.live or self.root is not None:

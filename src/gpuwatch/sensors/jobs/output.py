@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from gpuwatch.model.jobs import Death
-from gpuwatch.model.logs import Log
+from gpuwatch.model.logs import Log, Raised
 from gpuwatch.model.secrets import without_secrets, without_values
 
 _AFTERWARDS = 5.0  # seconds after a failure in which more of its report may come
@@ -19,6 +19,7 @@ class Output:
     def __init__(self) -> None:
         self.text: str | None = None
         self.logs: tuple[Log, ...] = ()
+        self.files: list[tuple[str, int | None]] = []  # each with its pid, if one rank writes it
         self._mark = ""
         self._read_at = -math.inf
         self.secrets: frozenset[str] = frozenset()  # the job's own, which it may print
@@ -38,13 +39,16 @@ class Output:
             return
         self._read_at, text = time.monotonic(), read()
         self.text = self.hidden(text.split(self._mark, 1)[-1] if text and self._mark else text)
-        texts = [self.text or ""]
+        writers = {self.hidden(own) or "": pid for own, pid in self.files}
+        texts = list(writers) or [self.text or ""]
         # Processes that share a file each give its tail, and the last has the most.
         for death in sorted(failures, key=lambda death: -death.at):
             own = death.stderr or ""
             if len(texts) <= _OWN_FILES and not any(own[-200:] in known for known in texts):
                 texts.append(own)
-        self.logs = tuple(_parsed(text, number) for number, text in enumerate(texts) if text)
+        self.logs = tuple(
+            _parsed(text, number, writers.get(text)) for number, text in enumerate(texts) if text
+        )
 
 
 def while_running(texts: Sequence[str]) -> tuple[tuple[Log, ...], str | None]:
@@ -57,8 +61,11 @@ def while_running(texts: Sequence[str]) -> tuple[tuple[Log, ...], str | None]:
 
 
 @functools.lru_cache(2 * _OWN_FILES)
-def _parsed(text: str, number: int) -> Log:
+def _parsed(text: str, number: int, writer: int | None = None) -> Log:
     # The readers' patterns take a while to compile, and a healthy job never needs them.
     from gpuwatch.formats.logs.reader import read_text
 
-    return read_text(text, f"stderr {number}")
+    log = read_text(text, f"stderr {number}")
+    for sign in log.of(Raised):
+        sign.pid = sign.pid or writer
+    return log

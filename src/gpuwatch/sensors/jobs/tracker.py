@@ -218,6 +218,9 @@ class JobTracker:
         for pid in above:
             process = self._discovery.processes.get(pid)
             if process and process.role and process.target and pid not in job.members:
+                if pid != job.root and pid not in job.server_parts:
+                    job.server_parts.add(pid)
+                    job.employers.setdefault(pid, None)
                 sensor = functools.partial(RankSensor, process.target, process.stat, self._host)
                 job.parents[pid] = known.get(pid) or Member(
                     sensor(), (), LogFile(pid), role=process.role
@@ -337,6 +340,8 @@ class JobTracker:
                 if job.root in lineage or not lineage.isdisjoint(job.members):
                     death = replace(death, stderr=job.output.hidden(death.stderr))
             for job in self._jobs:  # a followed process may be a rank of another job too
+                if death.pid in job.server_parts and (death.code or 0) > 0:
+                    job.employers[death.pid] = replace(death, rank=None)
                 if job.solo and job.root == death.pid and death.pid in job.members:
                     job.members[death.pid].death = replace(death, rank=None)
             for job in sorted(self._jobs, key=lambda job: job.solo):
