@@ -148,6 +148,7 @@ class RankState(Struct, frozen=True):
     gpu_mode_since: float | None = None
     gpu_worked_at: float | None = None
     role: str | None = None  # of a server's process that is no rank, such as "engine"
+    has_served: bool = False  # it has been seen in a loop that takes requests
     executable: str = ""  # the kernel's name for it
     has_optimizer: bool = False  # among its variables; looked for only once it is quiet
     stopped_alone: bool = False  # its parent runs on, so it is not part of a suspended session

@@ -8,7 +8,7 @@ from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.diagnosis.hangs.needs import unanswering
 from gpuwatch.model.collectives import Collective
 from gpuwatch.model.deaths import Observed, request_behind
-from gpuwatch.model.frames import duty_of, programs
+from gpuwatch.model.frames import programs
 from gpuwatch.model.incidents import Ending
 from gpuwatch.model.jobs import HARDWARE_SIGNALS, SHUTDOWN, Death, JobState, RankState
 from gpuwatch.model.logs import Raised
@@ -87,7 +87,7 @@ def _is_abnormal(death: Death, job: JobState) -> bool:
         return waiting or (lone and _died_of_an_exception(job, surely=True))
     if death.code > 0 and lone:
         # A server or a notebook's kernel does not exit with an error in the course of things.
-        served = any(duty_of(rank.frames) for rank in job.ranks if rank.pid == death.pid)
+        served = any(rank.has_served for rank in job.ranks if rank.pid == death.pid)
         return served or death.left_at is not None or _died_of_an_exception(job, surely=False)
     return death.code != 0 and not job.bare
 

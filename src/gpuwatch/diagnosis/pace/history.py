@@ -101,7 +101,9 @@ class PaceHistory:
         found = self._find_steps(job, now, stall_after) if all(runs) else None
         steps = _steps_of(job, found, WINDOW * stall_after) if all(runs) and len(runs) > 1 else []
         self._hidden = self._transfers or job.spans_hosts
-        if self.differs_from(self._sampled[1], _SLOWER) and self._sampled[0] < now:
+        sampled_at, sampled_step, sampled_for = self._sampled
+        still_late = self.suspects and self.suspects <= sampled_for
+        if self.differs_from(sampled_step, _SLOWER) and sampled_at < now and not still_late:
             self._profiles = {}  # they are of a pace that the job no longer has
         ranks = [self._of_rank(index, rank, steps) for index, rank in enumerate(job.ranks)]
         threshold = lateness.EASED if self.straggler else lateness.COSTLY

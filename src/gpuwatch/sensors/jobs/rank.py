@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gpuwatch.model.frames import duty_of
 from gpuwatch.model.jobs import KEPT_SAMPLES, Activity, Call, RankState
 from gpuwatch.model.stacks import Frame, ThreadStack
 from gpuwatch.sensors.collectives.registry import SOURCES
@@ -63,6 +64,7 @@ class RankSensor:
             children=tuple(children),
             on_gpu=before.on_gpu,
             shm_bytes=before.shm_bytes,
+            has_served=before.has_served,
             executable=self.stat.name,
         )
         sample = Sample(before, blank, time.monotonic(), budget, stacks, self.quiet)
@@ -106,10 +108,12 @@ class RankSensor:
             frames = lead.frames if lead else []
             whole = self._whole_places.of(self.target.python, frames)
             self._lead_stack.see((newest and newest.at, len(frames), whole), now)
+        stacks = self._stacks(threads, now)
         return replace(
             state,
             state=usage.state,
-            threads=self._stacks(threads, now),
+            threads=stacks,
+            has_served=state.has_served or bool(stacks and duty_of(stacks[0].frames)),
             activity=tuple(self._activity),
             awaits_input=any(map(awaits_input, (state.pid, *state.children[:16]))),
             stopped_alone=usage.state == "stopped" and is_stopped_alone(state.pid),
