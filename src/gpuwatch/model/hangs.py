@@ -42,6 +42,7 @@ class Via(Enum):
     REPLY = auto()
     CHILD = auto()
     TEARDOWN = auto()
+    BACKWARD = auto()  # DDP reduces gradients there, and no recorder shows it
     GPU = auto()  # whose kernel may be a collective that left no entry
     SAME_PLACE = auto()  # most ranks stand at one place, and the others do not
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpuwatch.diagnosis.hangs import requests
 from gpuwatch.diagnosis.hangs.edges import (
+    backward,
     calls,
     children,
     gpu,
@@ -18,7 +19,7 @@ from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.model.hangs import Wait
 
 # Each is given the processes that have no wait yet, so the surer kinds of edge come first.
-_INFERRED = (replies, children, teardown, store, gpu, same_place)
+_INFERRED = (replies, children, teardown, store, gpu, backward, same_place)
 
 
 class Graph(NamedTuple):
@@ -69,15 +70,15 @@ def ends(waits: Mapping[int, Wait]) -> list[set[int]]:
         forward[index] = (wait.on,) if wait.on else ()
         if wait.on:
             forward[wait.on] = wait.on
-    backward: dict[Hashable, list[Hashable]] = defaultdict(list)
+    reverse: dict[Hashable, list[Hashable]] = defaultdict(list)
     for node, targets in forward.items():
         for target in targets:
-            backward[target].append(node)
+            reverse[target].append(node)
     # Flooding backwards, the last start that was needed can reach no other end than its own.
     seen: set[Hashable] = set()
-    starts = [node for node in (*forward, *backward) if _flood(backward, node, seen)]
+    starts = [node for node in (*forward, *reverse) if _flood(reverse, node, seen)]
     seen.clear()
-    last = [node for node in reversed(starts) if _flood(backward, node, seen)]
+    last = [node for node in reversed(starts) if _flood(reverse, node, seen)]
     found = ({n for n in _flood(forward, node, set()) if isinstance(n, int)} for node in last)
     return sorted(found, key=min)
 
