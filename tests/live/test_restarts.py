@@ -129,4 +129,4 @@ def test_run_and_the_daemon_store_one_hang_once(box, driver, sees_other_jobs):
     incident = daemon.alarm()
     outlast(daemon, 4)
     stored = box.report("incidents")[1]["incidents"]
-    assert [each["id"] for each in stored] == [incident["id"]]
+    assert [each["id"] for each in stored] == [incident["id"]], [i["summary"] for i in stored]

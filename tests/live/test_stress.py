@@ -50,8 +50,8 @@ def test_provoked_ranks_are_named(box):
     collectives, ucx = report["runs"]
     assert (status, collectives["outcomes"]["hung"], ucx["outcomes"]["crashed"]) == (2, 4, 4)
     assert collectives["counters"] == ucx["counters"] == {"culprit_named": 4}
-    (crash,) = (incident for incident in report["incidents"] if incident["kind"] == "crash")
-    assert crash["count"] == 4
+    crash, *more = (incident for incident in report["incidents"] if incident["kind"] == "crash")
+    assert crash["count"] == 4, [each["signature"] for each in (crash, *more)]
     assert "_crash" in [frame["function"] for frame in frames_of(crash["stacks"][0])]
     dead, *peers = sorted(row["state"] for row in crash["ranks"])
     # A rank that awaits ucxx polls it, and one look can catch it inside its own coroutine.

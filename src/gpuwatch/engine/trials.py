@@ -45,7 +45,8 @@ class Trials:
     def take(self, trials: Sequence[Diagnosed], began: float) -> None:
         """From the loop, with the lock held: what a tick that `began` then has found."""
         self._latest, self._latest_began = trials, began
-        for job, findings, settled, *_ in trials:
+        # A trial's own process only repeats the status of the rank that failed, so ranks go first.
+        for job, findings, settled, *_ in sorted(trials, key=lambda each: each.job.solo):
             for finding in findings:
                 if job.root is not None and (finding.event or settled):
                     self._verdicts.setdefault(job.root, finding)

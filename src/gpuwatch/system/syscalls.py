@@ -19,7 +19,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "epoll_wait": (232, None), "epoll_pwait": (281, 22),
     "wait4": (61, 260), "waitid": (247, 95), "futex": (202, 98),
     "nanosleep": (35, 101), "clock_nanosleep": (230, 115),
-    "restart": (219, 128),
+    "pause": (34, None), "restart": (219, 128),
 }  # fmt: skip
 _NAMES = {both[os.uname().machine == "aarch64"]: name for name, both in _NUMBERS.items()}
 _FUTEX_WAITS = (9, 128, 137, 265, 393)  # with and without a bitset, privately, on either clock

@@ -225,3 +225,11 @@ links = st.builds(
 def test_no_chain_hides_a_stall_or_blames_only_the_waiter(chain):
     finding = diagnose(held(*chain, seconds=70), 70)
     assert finding.severity != "info" and 1 in verdict(finding)[1] and finding.advice
+
+
+def test_ranks_that_wait_for_the_disk_in_crossed_asynchronous_calls_are_in_no_deadlock():
+    more = {"groups": {"1": (0, 1), "2": (0, 1)}, "call": Call("collective", "all_reduce")}
+    posted = [entry(0, 1, group=group, done=False) for group in "12"]
+    ranks = [rank(n, [posted[n]], 4, state="disk-sleep", **more) for n in range(2)]
+    assert diagnose(job(ranks), 4) is None
+    assert diagnose(job([replace(each, state="sleeping") for each in ranks]), 4).proved

@@ -89,7 +89,11 @@ def _certainty(groups: Groups, waits: Mapping[int, Wait], cycle: set[int]) -> Ce
 
 def _of_host(rank: RankState, wait: Wait) -> Certainty:
     """An asynchronous call of gloo's holds a rank back only while the rank waits for it."""
-    if wait.entry is None or wait.launch or rank.call or activity.sleeps_in_backward(rank):
+    if wait.entry is None or wait.launch:
+        return Certainty.PROVED
+    if rank.state == "disk-sleep" or (rank.call and rank.activity and rank.activity[-1].runnable):
+        return Certainty.COULD_BE_WORK  # it may still be making the call, and lack a page or a core
+    if rank.call or activity.sleeps_in_backward(rank):
         return Certainty.PROVED
     if rank.obstacle is None:
         return Certainty.SUSPECTED if rank.state == "sleeping" else Certainty.COULD_BE_WORK

@@ -91,6 +91,8 @@ def _by_chain(process: RankState, clock: Clock) -> Certainty | None:
         return Certainty.COULD_BE_WORK if guessed else Certainty.IS_WORK
     if chains.shows_a_fault(process):
         return Certainty.SUSPECTED
+    if any(link.holder and link.holder.working for link in chains.firm(process)):
+        return Certainty.COULD_BE_WORK  # a worker that waits for the disk uses little CPU
     unseen = works_elsewhere(process) or frames.shows("awaits_nodes", process.frames)
     return Certainty.UNSEEN if unseen else None
 

@@ -153,6 +153,8 @@ def may_have_recovered(job: JobState, since: float, now: float, settings: HangSe
     seen = len(fresh) == len(job.live) + len(job.parents) and all(
         activity.is_well_sampled(r, now, settings.stall_after) for r in fresh
     )
+    # A new account of the same wait, such as a GPU that is seen to spin, takes time to be found.
+    seen &= now - since > 2 * settings.stall_after
     return seen or any(map(has_stirred, fresh)) or is_muted(job, settings)
 
 

@@ -16,6 +16,7 @@ _TRANSPORT = re.compile(
 _STATES: dict[str, RunState] = {"R": "running", "T": "stopped", "D": "disk-sleep"}
 _TRACER_PAUSE = 1.5  # seconds. A tracer that only takes stacks lets go sooner.
 _OWN_TRACER_PAUSE = 30.0
+_PTRACE_EVENT_STOP = 128
 
 
 class Usage(NamedTuple):
@@ -34,6 +35,8 @@ class Meter:
         self._last: dict[int, tuple[float, int]] = {}
         self._cpu = self._transport_cpu = 0.0
         self._io = 0
+        self._switches: int | None = None  # the kernel's count for the lead thread, as last read
+        self._by_tracer = 0  # how many of those a tracer caused, as when gpuwatch takes stacks
         self._traced: tuple[int, float] | None = None  # its wakeups, and since when it is held
 
     def read(self, lead: int, children: Iterable[int]) -> Usage:
@@ -61,10 +64,11 @@ class Meter:
         self._last = current
         thread = next((t for t in threads if t.pid == lead), threads[0])
         status = procfs.fields(f"/proc/{self._pid}/task/{thread.pid}/status")
-        wakeups = int(status["voluntary_ctxt_switches"])
-        return Usage(
-            self._state(thread, wakeups), self._cpu, self._io, self._transport_cpu, wakeups
-        )
+        switches = int(status["voluntary_ctxt_switches"])
+        if self._switches is not None and (thread.state == "t" or self._traced):
+            self._by_tracer += switches - self._switches
+        self._switches, state = switches, self._state(thread, switches)
+        return Usage(state, self._cpu, self._io, self._transport_cpu, switches - self._by_tracer)
 
     def _state(self, thread: procfs.Stat, wakeups: int) -> RunState:
         now = time.monotonic()
@@ -77,8 +81,10 @@ class Meter:
         cause = thread.exit_code & 0xFF if thread.state == "t" else 0
         if thread.stopped or self._frozen():  # the last as by `docker pause`
             return "stopped"
-        if cause:  # the tracer is recording its crash, or has yet to get a core
-            return "running" if held < _OWN_TRACER_PAUSE else "stopped"
+        if cause and held >= _OWN_TRACER_PAUSE:
+            return "stopped"
+        if cause:  # a pause for its stacks is no sign of work, but the recording of its crash is
+            return "sleeping" if thread.exit_code >> 8 == _PTRACE_EVENT_STOP else "running"
         return "stopped" if held >= _TRACER_PAUSE else _STATES.get(thread.state, "sleeping")
 
     def _frozen(self) -> bool:

@@ -79,15 +79,13 @@ class RankSensor:
         lead, newest = next(iter(threads), None), state.last_collective
         usage = self._meter.read(lead.tid if lead and lead.tid else state.pid, state.children)
         last = self._activity[-1] if self._activity else None
+        has_run = last is None or last.wakeups != usage.wakeups or usage.state == "running"
+        # A program with no Python, such as a shell, shows that it moves only by its children.
+        same_children = self.target.python is None and state.children == self.state.children
         if usage.state == "stopped":
             place = _STOPPED  # so that the samples show since when
-        elif (
-            last
-            and last.place != _STOPPED
-            and last.wakeups == usage.wakeups
-            and usage.state != "running"
-        ):
-            place = last.place  # it has not run, so any change is another thread's
+        elif last and last.place != _STOPPED and (same_children or not has_run):
+            place = last.place  # any change is another thread's, or a child that was found late
         else:
             place = self._place(lead, state.call, state.children)
         now = time.monotonic()
