@@ -140,7 +140,18 @@ LINES = {
     "vllm_worker_silent": "INFO 01-02 03:04:05 [a.py:1] No available shared memory broadcast block found in 60 seconds.",
     "ray_native_exception": "Unhandled exception: St12system_error. what(): no more threads",
     "vllm_engine_exited": "WARNING 01-02 03:04:05 [core_client.py:728] [shutdown] MPClient: engine core exited unexpectedly; starting cleanup",
+    "cuda_core_dump": "coredump: Detected an exception of type CUDBG_EXCEPTION_WARP_ASSERT (12)",
+    "vllm_ray_worker_died": "RayWorkerProc rank=3 died unexpectedly, shutting down executor.",
+    "sglang_child_died": "Subprocess detokenizer (pid=71) crashed with exit code -11. Triggering",
+    "crash_under_run": "gpuwatch: CRITICAL  train.py crashed with SIGSEGV in decode",
+    "bad_arguments": "train.py: error: argument --lr: expected one argument",
+    "no_script": "python3: can't open file '/job/tran.py': [Errno 2] No such file or directory",
     "hydra_bad_termination": "=   KILLED BY SIGNAL: 11 (Segmentation fault)",
+}
+
+
+ENDS_THE_JOB = {
+    e.name for e in known.table() if e.alone == "always" and e.kind in ("killed", "host_oom")
 }
 
 
@@ -155,6 +166,7 @@ def test_each_entry_and_a_job_that_outlives_its_line(on, entry):
         assert advice and advice in said(last) and last["status"] in ("warning", "critical")
     # No process outlives std::terminate, so what follows that line is another's output.
     stands = entry.alone == "always" or "terminate" in LINES[entry.name]
+    stands &= entry.name not in ENDS_THE_JOB  # so all that work is a later run's
     assert bool(outlived["incidents"]) == stands, outlived["incidents"]
 
 
@@ -194,7 +206,7 @@ def test_a_native_traceback_is_no_exception(on):
     [
         "NCCL WARN NET/IB : mlx5_2:1 Got non-fatal async event: client reregistration(17)\n"
         + STEPS,
-        "socketPollConnect: connect to 10.0.0.2<1> returned Connection refused, retrying (1/34)\n",
+        f"{STEPS}socketPollConnect: connect to 10.0.0.2<1> returned Connection refused, retrying (1/34)\n",
         "E0203 11:20:41.5 1 rendezvous.cc:38] This thread has been waiting for 10 seconds and may "
         "be stuck:\nE0203 11:20:43.5 1 rendezvous.cc:47] Thread is unstuck! It was a false-positive\n",
         f"{STEPS}mean absolute error: 0.31\nerror rate 0.02, 0 failed\n",
@@ -206,7 +218,7 @@ def test_a_native_traceback_is_no_exception(on):
         f'{STEPS}Traceback (most recent call last):\n  File "/a.py", line 1, in <module>\n'
         "KeyboardInterrupt\nsrun: error: oak: task 0: Exited with exit code 130\n",
         f"{TRACEBACK}{STEPS}{TRACEBACK}{STEPS}",
-        f"{TRACEBACK}{STEPS}Training finished\n",
+        f"{TRACEBACK}{STEPS}step 300/300\nTraining finished\n",
         f"ERROR: could not read a sample:\n{TRACEBACK}{STEPS}",
     ],
     ids=itertools.count(),
@@ -314,7 +326,10 @@ def test_a_real_traceback_through_a_pipe(box, on):
 
 def test_a_notebook_gives_its_outputs_and_not_its_source(tmp_path):
     outputs = [{"output_type": "error", "traceback": CELL.splitlines()}]
-    cells = [{"source": ["FATAL = 1\n"], "outputs": []}, {"source": [], "outputs": outputs}]
+    cells = [
+        {"source": ["FATAL = 1\n"], "outputs": [{"text": STEPS}]},
+        {"source": [], "outputs": outputs},
+    ]
     for count, status in ((1, "ok"), (2, "critical")):
         (tmp_path / "run.ipynb").write_text(json.dumps({"cells": cells[:count]}, indent=1))
         assert report_of(tmp_path / "run.ipynb")["status"] == status
@@ -499,4 +514,4 @@ def test_memory_that_an_allocator_can_do_without(on):
     line = (
         "W C:\\tf\\bfc.cc:2] Allocator ran out of memory. The caller says this is not a failure\n"
     )
-    assert on(line * 3)["status"] == "ok"
+    assert on(STEPS + line * 3)["status"] == "ok"

@@ -55,4 +55,4 @@ def test_an_sxid_in_a_log(word, kinds):
     line = "Mar  3 10:00:01 gpu7 kernel: nvidia-nvswitch2: "
     line += f"SXid (PCI:0000:86:00.0): 20034, {word}, Link 9 error\n"
     found = diagnose_files([LoggedJob([read_text(line)])])
-    assert ([each.kind for each in found.findings], found.unexplained) == (kinds, [])
+    assert ([each.kind for each in found.findings], found.jobs[0].doubts) == (kinds, [])

@@ -3,7 +3,7 @@
     RECORD=FILE python recording.py GPUWATCH ARGUMENTS...
 
 A recording is JSON. Each distinct object is in a table once, as [type, contents], and is referred
-to as [index]. Fields are kept by name, so that a recording outlives additions to the model.
+to as [index]. Fields are kept by name, so that a recording outlives changes to the model.
 """
 
 import enum
@@ -130,7 +130,9 @@ def load(path, change=lambda kind, fields: fields):
             if type(line[1]) is str:
                 table.append(kind[line[1]])
             else:
-                table.append(kind(**change(name, {k: get(v) for k, v in line[1].items()})))
+                known = getattr(kind, "__struct_fields__", None) or kind._fields
+                fields = {k: get(v) for k, v in line[1].items() if k in known}
+                table.append(kind(**change(name, fields)))
     return head, ticks
 
 

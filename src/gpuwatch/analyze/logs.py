@@ -1,14 +1,18 @@
 """Sorts logs into jobs."""
 
+import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from gpuwatch.diagnosis.files import LoggedJob
+from gpuwatch.diagnosis.story.signs import ends_a_process, is_a_cause
 from gpuwatch.formats.dumps.series import folder_name
 from gpuwatch.formats.logs.base import OpenLog
 from gpuwatch.formats.logs.owners import attribute
-from gpuwatch.model.logs import Exit, Log
+from gpuwatch.model.logs import Exit, GpuError, Log, Sign, Watchdog
+from gpuwatch.model.messages import role_of
 
 _RANK = re.compile(
     r"(?<![a-z])rank[-_. =]?(\d{1,7})(?!\d)[^/]*(?:/std(?:err|out)[^/]*)?$"
@@ -17,14 +21,35 @@ _RANK = re.compile(
 )
 _NUMBERED = re.compile(r"(?<!\d)(\d{1,6})(\D*)$")
 _NOT_RANKS = re.compile(
-    r"(?:node|host|run|job|attempt|try|part|shard|seed|epoch|day|\.log)\W?_?$", re.I
+    r"(?:node|host|run|job|attempt|try|part|shard|seed|epoch|day|exp\w*|fold|trial|config|split"
+    r"|version|\.log|\d{4}|slurm(?:[-_]\d+)?)\W?_?$",
+    re.I,
 )
+# Slurm's, with an array's task; PBS's; or any long number that is no date and no round figure.
+_JOB_ID = re.compile(
+    r"slurm[-_](\d+(?:_\d{1,5}(?!\d))?)|\.[oe](\d{3,}(?:[-.]\d+)?)$"
+    r"|(?<![\d.])(?<!\d{8}[-_T])(?!20\d\d[01]\d[0-3]\d|\d+000(?!\d))(\d{5,}(?:_\d{1,5}(?![\d_]))?)"
+)
+_SUFFIXES = re.compile(
+    r"(?:(?:^|[._-])(?:(?:std)?(?:out|err)|output|error|log|txt)|\.(?:gz|xz|bz2|\d))+$"
+)
+_NODE = re.compile(r"(node|host|pod|worker|master|machine)[-_]?\d+", re.I)
+
+
+class _Key(NamedTuple):
+    folder: str
+    stem: str
+    is_an_id: bool = False
 
 
 def sort_logs(logs: Sequence[OpenLog]) -> list[LoggedJob]:
     for log, rank in zip(logs, _named_ranks([log.name for log in logs]), strict=True):
         attribute(log, rank)
-    return [LoggedJob(job, _name(job)) for job in _jobs(logs)]
+    by_name: dict[_Key, list[OpenLog]] = defaultdict(list)
+    for log in logs:
+        by_name[_key_of(log)].append(log)
+    jobs = (job for job in _joined(by_name) if any(log.lines for log in job))
+    return [LoggedJob(job, _name(job)) for job in jobs]
 
 
 def _named_ranks(paths: Sequence[str]) -> list[int | None]:
@@ -47,27 +72,71 @@ def _named_ranks(paths: Sequence[str]) -> list[int | None]:
     return [rank(path, match) for path, match in zip(paths, matches, strict=True)]
 
 
-def _jobs(logs: Sequence[Log]) -> list[list[Log]]:
-    """Files are of one job unless two of them each tell of the same ranks."""
-    jobs: list[tuple[set[int | None], list[Log]]] = []
-    parts = []
-    for log in logs:
-        ranks = {sign.rank for sign in log.signs if sign.rank is not None}
-        if log.owner is not None or (len(ranks) < 2 and not any(s.first for s in log.of(Exit))):
-            parts.append(log)
-        elif job := next((job for job in jobs if job[0].isdisjoint(ranks)), None):
-            job[0].update(ranks)
-            job[1].append(log)
-        else:
-            jobs.append((set(ranks), [log]))
-    if len(jobs) < 2:
-        return [list(logs)]
-    owned = [log for log in parts if log.owner is not None]
-    return [
-        *(job for _, job in jobs),
-        *([log] for log in parts if log.owner is None),
-        *[owned] * bool(owned),
-    ]
+def _key_of(log: Log) -> _Key:
+    """The files of one job differ only in a rank, a node or a suffix, or share the job's id."""
+    folder, name = os.path.split(log.name)
+    if log.owner is not None and (ranked := _RANK.search(log.name) or _NUMBERED.search(log.name)):
+        folder, name = os.path.split(f"{log.name[: ranked.start(1 if ranked[1] else 2)]}#")
+    if found := _JOB_ID.search(name):
+        return _Key(folder, found[found.lastindex or 0], is_an_id=True)
+    return _Key(folder, _NODE.sub(r"\1", _SUFFIXES.sub("", name)))
+
+
+def _joined(by_name: Mapping[_Key, list[OpenLog]]) -> list[list[OpenLog]]:
+    """Files with unlike names are one job's if they need each other to tell its story."""
+    groups = list(by_name.values())
+    if len({key.stem for key in by_name if key.is_an_id}) > 1:
+        return groups
+    kernels = [group for group in groups if all(map(_is_the_kernels, group))]
+    others = [group for group in groups if not any(group is each for each in kernels)]
+    parts = [group for group in others if _is_a_part(group)]
+    ranks = [rank for group in parts for rank in _speaking_ranks(group)]
+    nodes = [first for group in parts for first in _first_ranks(group)]
+    incomplete = any(_lacks_its_cause(group) for group in parts)
+    if not incomplete or len(ranks) > len(set(ranks)) or len(nodes) > len(set(nodes)):
+        parts = []
+    jobs = [group for group in others if not any(group is each for each in parts)]
+    jobs = [[log for group in parts for log in group]] * bool(parts) + jobs
+    troubled = [job for job in jobs if any(log.signs for log in job)] or jobs
+    if len(troubled) != 1:
+        return jobs + kernels
+    troubled[0] += (log for group in kernels for log in group)
+    return jobs
+
+
+def _is_the_kernels(log: Log) -> bool:
+    return bool(log.signs) and all(s.form == "kernel" or isinstance(s, GpuError) for s in log.signs)
+
+
+def _is_a_part(logs: Sequence[OpenLog]) -> bool:
+    """Of a distributed job that failed."""
+    ranked = any(log.ranks_of or log.launched for log in logs)
+    ranked |= any(sign.rank is not None for log in logs for sign in log.signs)
+    failed = any(ends_a_process(sign) for log in logs for sign in log.signs)
+    own_files = any(log.owner is not None for log in logs)
+    return (
+        own_files or (failed and ranked) or any(map(_follows, (s for x in logs for s in x.signs)))
+    )
+
+
+def _follows(sign: Sign) -> bool:
+    return isinstance(sign, Watchdog) or role_of(sign.error, sign.message) in ("peer", "timeout")
+
+
+def _lacks_its_cause(logs: Sequence[Log]) -> bool:
+    """A launcher's log has only exits, and a node's may have only the errors of its victims."""
+    return not any(is_a_cause(s) and not isinstance(s, Exit) for log in logs for s in log.signs)
+
+
+def _speaking_ranks(logs: Sequence[Log]) -> set[int]:
+    own = (sign.rank for log in logs for sign in log.signs if not isinstance(sign, Exit))
+    return {rank for rank in (*own, *(log.owner for log in logs)) if rank is not None}
+
+
+def _first_ranks(logs: Sequence[Log]) -> set[int]:
+    """Of each node whose launcher speaks in them."""
+    exits = (sign for log in logs for sign in log.of(Exit))
+    return {s.rank - s.local_rank for s in exits if s.rank is not None and s.local_rank is not None}
 
 
 def _name(logs: Sequence[Log]) -> str | None:

@@ -1,7 +1,7 @@
 """One Report from all that was given, with one incident for each cause."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import asdict, replace
 
@@ -10,8 +10,10 @@ from gpuwatch.analyze.hosts.merge import merge
 from gpuwatch.analyze.inputs import STDIN, Rejected, Tell, read_inputs
 from gpuwatch.analyze.logs import sort_logs
 from gpuwatch.config import Config
-from gpuwatch.diagnosis.files import diagnose_files
+from gpuwatch.diagnosis.files import Told, diagnose_files
+from gpuwatch.diagnosis.story.outcome import Outcome
 from gpuwatch.diagnosis.wording.hangs import hang_finding, note_on
+from gpuwatch.diagnosis.wording.outcomes import OUTCOMES
 from gpuwatch.formats.logs.base import OpenLog
 from gpuwatch.model.hangs import HangVerdict, NoVerdict
 from gpuwatch.model.incidents import SEVERITY_ORDER, Finding, Incident
@@ -22,6 +24,12 @@ from gpuwatch.model.report import Job, Report, Source, status_of, wall_time
 from gpuwatch.model.text import count, digest, plain
 
 _LISTED = 20  # bad files
+_UNREAD = (Outcome.BLANK, Outcome.WEB_PAGE, Outcome.DUMP)
+_STATES = {
+    **dict.fromkeys((Outcome.FINISHED, Outcome.CANCELLED, Outcome.SHUT_DOWN), "ended"),
+    Outcome.AT_ITS_LAST_STEP: "ended",
+    Outcome.GOING: "running",
+}
 
 
 def analyze(paths: Sequence[str], settings: Config, tell: Tell = lambda *_: None) -> Report:
@@ -31,10 +39,11 @@ def analyze(paths: Sequence[str], settings: Config, tell: Tell = lambda *_: None
     # An empty file is still the word of a rank that printed nothing.
     silent = [OpenLog(plain(f.path)) for f in inputs.rejected if f.empty and not f.matters]
     logged = sort_logs([*inputs.logs, *silent]) if inputs.logs else []
-    findings, outcomes, doubts = diagnose_files(logged, dumped)
+    findings, outcomes, stories, counts = diagnose_files(logged, dumped)
     sources, jobs = list(map(_dump_source, dumped, outcomes)), map(_listed, dumped, outcomes)
     sources += [_log_source(inputs.logs, quiet=not findings)] if inputs.logs else []
-    sources += map(_doubt_source, doubts[:_LISTED])
+    alone = not (dumped or inputs.reports or inputs.snapshots)
+    sources += _doubt_sources(stories, alone=alone)[:_LISTED]
     told: list[Incident] = []
     for name, earlier in inputs.reports:
         told += [earlier] if isinstance(earlier, Incident) else _standing(earlier)
@@ -46,7 +55,7 @@ def analyze(paths: Sequence[str], settings: Config, tell: Tell = lambda *_: None
             *merged.sources,
         )
     sources += _problems(inputs.rejected, paths, nothing=not sources)
-    incidents = [*(merged.incidents if merged else ()), *told, *_incidents(findings)]
+    incidents = [*(merged.incidents if merged else ()), *told, *_incidents(findings, counts)]
     incidents.sort(key=lambda i: (i.resolved_at is not None, SEVERITY_ORDER[i.severity]))
     status = status_of(incidents, sources)
     unread = any(s.blind and s.name in ("file", "dumps", "logs", "report") for s in sources)
@@ -56,14 +65,46 @@ def analyze(paths: Sequence[str], settings: Config, tell: Tell = lambda *_: None
         time=wall_time(),
         sources=tuple(sources),
         gpus=merged.gpus if merged else (),
-        jobs=(*(merged.jobs if merged else ()), *jobs),
+        jobs=(*(merged.jobs if merged else ()), *jobs, *map(_logged_job, stories)),
         incidents=tuple(incidents),
     )
 
 
-def _doubt_source(line: Suspect) -> Source:
-    detail = f"no rule explains {line.file}:{line.line}: {gist(line.text, 300)}"
-    return Source("logs", "failed", plain(detail))
+def _doubt_sources(stories: Sequence[Told], *, alone: bool) -> list[Source]:
+    """A file that says nothing counts only if nothing else was given that does."""
+    blank = alone and all(each.outcome is Outcome.BLANK and not each.finding for each in stories)
+    details: list[str] = []
+    for each in stories:
+        details += map(_doubt, each.doubts)
+        unread = each.outcome in _UNREAD and (blank or each.outcome is not Outcome.BLANK)
+        if unread and not each.finding and not each.doubts:
+            details.append(f"{each.job.logs[0].name}: {OUTCOMES[each.outcome]}")
+    return [Source("logs", "failed", plain(detail)) for detail in details]
+
+
+def _doubt(line: Suspect) -> str:
+    return f"no rule explains {line.file}:{line.line}: {gist(line.text, 300)}"
+
+
+def _logged_job(told: Told) -> Job:
+    files = tuple(log.name for log in told.job.logs)
+    state, outcome = _STATES.get(told.outcome, "unknown"), f"{told.name}: {OUTCOMES[told.outcome]}"
+    if told.finding is not None:
+        state, outcome = "failed", told.finding.summary
+    elif told.doubts:
+        worst = max(told.doubts, key=lambda each: each.gravity)
+        state, outcome = (
+            "unknown",
+            f"{told.name}: line {worst.line} is unexplained: {gist(worst.text)}",
+        )
+    return Job(
+        *(digest(files[0]), told.name, "", None, told.world_size, state, ()),
+        files=files,
+        outcome=outcome,
+        progress=told.progress,
+        incident=digest(told.finding.key) if told.finding else None,
+        earlier_runs=tuple(told.earlier_runs),
+    )
 
 
 def _standing(report: Report) -> Sequence[Incident]:
@@ -110,11 +151,12 @@ def _listed(job: JobState, outcome: HangVerdict | NoVerdict) -> Job:
     return Job(job.id, job.name, "", None, job.world_size, state, rows)
 
 
-def _incidents(findings: Sequence[Finding]) -> Iterator[Incident]:
+def _incidents(findings: Sequence[Finding], counts: Mapping[str, int]) -> Iterator[Incident]:
     time = wall_time()
     for finding in findings:
         fields = asdict(finding)
         fields["likely_cause"] = finding.likely_cause and digest(finding.likely_cause)
+        fields["count"] = counts.get(finding.key, 1)
         yield Incident(**fields, id=digest(finding.key), opened_at=time, updated_at=time)
 
 

@@ -11,10 +11,12 @@ from gpuwatch.model.report import EXIT_CODES, Report
 from gpuwatch.model.text import count
 from gpuwatch.present.incidents import brief
 from gpuwatch.present.lines import Line
+from gpuwatch.present.logged_jobs import story_lines, table_lines
 
 _QUIET_FOR = 1.0  # seconds. Most runs end sooner, and show no progress.
 _REDRAW, _REPEAT = 0.1, 10.0  # seconds between updates, on a terminal and elsewhere
 _SHOWN, _WITH_FRAMES = 12, 3  # incidents
+_TOLD_IN_FULL = 2  # jobs. More get only their lines in the table.
 
 
 def run_analyze(settings: Config, paths: tuple[str, ...], *, as_json: bool) -> int:
@@ -49,21 +51,29 @@ class _Progress(output.Progress):
 
 
 def _lines(report: Report) -> list[Line]:
+    logged = [job for job in report.jobs if job.files]
+    tabled = len(logged) > _TOLD_IN_FULL
+    incidents = [i for i in report.incidents if not (tabled and i.event and i.scope == "job")]
     lines = []
-    for number, incident in enumerate(report.incidents[:_SHOWN]):
+    for number, incident in enumerate(incidents[:_SHOWN]):
         lines += brief(incident, frames=number < _WITH_FRAMES and incident.test is None)
         if incident.evidence:
-            lines.append(Line(f"From {incident.evidence}", "faint", indent=2))
+            progress = f"; the job had come to {incident.progress}" * bool(incident.progress)
+            lines.append(Line(f"From {incident.evidence}{progress}", "faint", indent=2, wrap=True))
         lines.append(Line())
-    if (more := len(report.incidents) - _SHOWN) > 0:
+    if (more := len(incidents) - _SHOWN) > 0:
         lines += [Line(f"{count(more, 'more incident')}: see --json", "faint"), Line()]
     for source in report.sources:
-        if source.blind and source.name != "file":
+        if source.blind and source.name != "file" and not (tabled and source.name == "logs"):
             text = f"UNKNOWN  {source.name}: {source.detail}"
             lines.append(
                 Line(text + f". {source.remedy}" * bool(source.remedy), "unknown", wrap=True)
             )
     if report.status == "ok":
         lines.append(Line("OK  no failure found", "ok"))
+    if len(logged) > 1:
+        lines += table_lines(logged, {each.id: each.severity for each in report.incidents})
+    elif logged:
+        lines += story_lines(logged[0])
     read = (source for source in report.sources if source.state == "ok")
     return lines + [Line(f"Read {s.name}: {s.detail}", "faint", wrap=True) for s in read]

@@ -42,6 +42,8 @@ def show(lines: Iterable[Line], *, err: bool = False) -> None:
             text = textwrap.fill(
                 text, max(width, 40), subsequent_indent=indent, break_on_hyphens=False
             )
+        elif terminal and line.cut and len(text) > width:
+            text = text[: width - 1] + "…"
         texts.append(click.style(text, **_STYLES.get(line.tone, {})) if colour else text)
     if texts:
         with contextlib.suppress(OSError) if err else contextlib.nullcontext():

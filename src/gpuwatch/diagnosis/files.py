@@ -1,6 +1,8 @@
 """Diagnoses what jobs left in logs and dumps, with one finding for each cause."""
 
-from collections import defaultdict
+import itertools
+import os
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,10 +14,14 @@ from gpuwatch.diagnosis.deaths.doubts import unexplained
 from gpuwatch.diagnosis.hangs.recorded import diagnose_dumps
 from gpuwatch.diagnosis.machine.bearing import likely_cause
 from gpuwatch.diagnosis.machine.hardware import judge_events
+from gpuwatch.diagnosis.story.life import Life
+from gpuwatch.diagnosis.story.outcome import Outcome, outcome_of
+from gpuwatch.diagnosis.story.runs import Run, runs_of
 from gpuwatch.diagnosis.wording.deaths import death_finding
 from gpuwatch.diagnosis.wording.hangs import hang_finding
 from gpuwatch.diagnosis.wording.machine import caused_by, machine_finding
-from gpuwatch.model.deaths import DeathVerdict
+from gpuwatch.diagnosis.wording.outcomes import OUTCOMES, progress_of
+from gpuwatch.model.deaths import DeathCause, DeathVerdict
 from gpuwatch.model.hangs import HangVerdict, NoVerdict
 from gpuwatch.model.incidents import SEVERITY_ORDER, Finding
 from gpuwatch.model.jobs import JobState
@@ -23,6 +29,7 @@ from gpuwatch.model.kinds import Kind
 from gpuwatch.model.logs import GpuError, Log, Suspect
 
 _WAITING = (Kind.COLLECTIVE_TIMEOUT, Kind.COLLECTIVE_MISMATCH, Kind.HANG, Kind.STARTUP_HANG)
+_EARLIER_RUNS = 10
 
 
 class LoggedJob(NamedTuple):
@@ -30,45 +37,94 @@ class LoggedJob(NamedTuple):
     name: str | None = None
 
 
+class Told(NamedTuple):
+    """One logged job's story."""
+
+    job: LoggedJob
+    name: str
+    world_size: int | None
+    finding: Finding | None  # on the root cause of its last run's end
+    outcome: Outcome
+    doubts: list[Suspect]  # if there is no finding, what keeps it from being called healthy
+    progress: str | None
+    earlier_runs: list[str]
+
+
 class Diagnosis(NamedTuple):
     findings: list[Finding]  # a `likely_cause` is another's key
     dumps: list[HangVerdict | NoVerdict]  # for each dumped job
-    unexplained: list[Suspect]  # of the jobs that have no finding
+    jobs: list[Told]
+    counts: Counter[str]  # by a finding's key, how many jobs have it
 
 
 def diagnose_files(logged: Sequence[LoggedJob], dumped: Sequence[JobState] = ()) -> Diagnosis:
     """A fault of a GPU itself comes before what it did to jobs."""
-    aftermaths = [Aftermath(job.logs, job.name) for job in logged]
-    told = [(v, each, not n) for each in aftermaths for n, v in enumerate(diagnose_deaths(each))]
+    runs = [[runs_of(log) for log in job.logs] for job in logged]
+    aftermaths = [
+        Aftermath([each[-1].log for each in own], job.name)
+        for job, own in zip(logged, runs, strict=True)
+    ]
+    verdicts = list(map(diagnose_deaths, aftermaths))
     # Logs can be tied to the dumps only where there is one job to tie them to.
-    lead = told[0][0] if told and len(dumped) == 1 else None
+    failed = [own for own in verdicts if own]
+    lead = failed[0][0] if len(failed) == len(dumped) == 1 else None
     timed_out = lead is not None and lead.kind is Kind.COLLECTIVE_TIMEOUT
     outcomes = [diagnose_dumps(job, timed_out=timed_out) for job in dumped]
     hangs = [outcome for outcome in outcomes if isinstance(outcome, HangVerdict)]
     if lead and hangs and (joined := _joined(lead, hangs[0])):
-        told[0], hangs = (joined, *told[0][1:]), []
+        failed[0][0], hangs = joined, []
     by_key: dict[str, Finding] = {}
-    for verdict, aftermath, root in told:
-        finding = death_finding(verdict, aftermath, root=root)
-        by_key.setdefault(finding.key, finding)
-    judged = {id(aftermath) for _, aftermath, _ in told}
-    doubts = [line for each in aftermaths if id(each) not in judged for line in unexplained(each)]
+    counts, jobs = Counter[str](), []
+    for job, own_runs, aftermath, own in zip(logged, runs, aftermaths, verdicts, strict=True):
+        progress = progress_of(aftermath.logs)
+        found = [death_finding(each, aftermath, root=not n) for n, each in enumerate(own)]
+        counts.update({finding.key for finding in found})
+        for finding in found:
+            by_key.setdefault(finding.key, replace(finding, progress=progress))
+        jobs.append(_told(job, own_runs, aftermath, next(iter(found), None), progress))
     faults = _gpu_faults(log for job in logged for log in job.logs)
     grave = [fault for fault in faults if fault.severity == "critical"]
     failures = [_after(each, grave) for each in (*by_key.values(), *map(hang_finding, hangs))]
-    return Diagnosis([*grave, *failures, *faults[len(grave) :]], outcomes, doubts)
+    return Diagnosis([*grave, *failures, *faults[len(grave) :]], outcomes, jobs, counts)
+
+
+def _told(
+    job: LoggedJob,
+    runs: Sequence[Sequence[Run]],
+    aftermath: Aftermath,
+    finding: Finding | None,
+    progress: str | None,
+) -> Told:
+    doubts = [] if finding else unexplained(aftermath)
+    longest = max(runs, key=len)[-_EARLIER_RUNS - 1 :]
+    earlier = []
+    for run, following in itertools.pairwise(longest):
+        lines = f"lines {run.log.first_line}-{run.log.lines}"
+        before = Aftermath([run.log], lines)
+        verdict = next(iter(diagnose_deaths(before)), None)
+        outcome = OUTCOMES[outcome_of(before.logs, cancelled=before.cancelled)]
+        said = death_finding(verdict, before).summary if verdict else f"{lines}: {outcome}"
+        earlier.append(said)
+        # Where work broke off and other work followed, that may be the next command of one script.
+        broke_off = verdict and Life(run.log).went_on(0) and following.guessed
+        if verdict and broke_off and following is longest[-1] and not finding:
+            text = f"{said}. The job went on to other work"
+            doubts.append(Suspect(gravity=3, text=text, file=run.log.name, line=verdict.sign.line))
+    name = aftermath.name or os.path.basename(job.logs[0].name)
+    ended = outcome_of(aftermath.logs, cancelled=aftermath.cancelled)
+    return Told(job, name, aftermath.world_size, finding, ended, doubts, progress, earlier)
 
 
 def _joined(told: DeathVerdict, dumped: HangVerdict) -> DeathVerdict | None:
     """A log knows how a rank died, and dumps whom the others waited for. None for two causes."""
     died = told.hang.blamed if told.hang else {fate.failure.rank for fate in told.culprits}
-    follows = dumped.kind in (Kind.STALLED_RANK, Kind.HANG)
-    # A cause such as the network's has no culprit, yet it explains a wait for those that it ended.
+    follows = dumped.kind in (Kind.STALLED_RANK, Kind.HANG, Kind.COLLECTIVE_TIMEOUT)
+    # A cause such as the network's or the disk's has no culprit, yet it explains the ranks' waits.
     caused = told.known is not None and told.known.known.role == "cause"
-    ended = {failure.rank for failure in told.failures}
-    if caused and follows and told.kind not in _WAITING and dumped.blamed <= ended:
-        return told
-    if told.kind in _WAITING or not died:
+    if (caused or told.cause is DeathCause.ENDED_BY_SLURM) and told.kind not in _WAITING:
+        # A time limit only ends a hang that the dumps show, so it is told beside that.
+        return told if follows and told.severity == "critical" else None
+    if told.kind in _WAITING or (not died and told.cause is not DeathCause.FAILED_TEST):
         knows_better = died and not dumped.blamed and dumped.reasons[0].kind is Kind.HANG
         return told if knows_better else told.explained_by(dumped)
     return told if follows and (dumped.blamed <= died or died == {None}) else None

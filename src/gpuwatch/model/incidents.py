@@ -91,6 +91,7 @@ class Finding(Masked, frozen=True, kw_only=True):
     growth_bytes_per_second: int | None = None
     runs_out_in_seconds: int | None = None
     first_failed_rank: int | None = None  # from a log; it need not be a culprit
+    progress: str | None = None  # from a log: the step and the time that the job had come to
     test: str | None = None  # the test that failed
     signal: str | None = None
     exit_status: int | None = None

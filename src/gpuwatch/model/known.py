@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuwatch.model.kinds import Kind
+from gpuwatch.model.text import signal_name
 
 # {name}, or {name?text} for text that is left out where the fact is missing, with % for its value.
 _FIELD = re.compile(r"\{(\w+)(?:\?([^{}]*))?\}")
@@ -29,6 +30,7 @@ class Known(Struct, frozen=True, forbid_unknown_fields=True):
     explains: str | None = None
     innocent: bool = False
     undone: str | None = None
+    more: str = ""
     fact: str = "{line}"
     meanings: dict[str, dict[str, str]] = {}
 
@@ -39,6 +41,8 @@ class Known(Struct, frozen=True, forbid_unknown_fields=True):
             return None
         facts = {name: value for name, value in match.groupdict().items() if value}
         means = {f"{k}_means": v.get(facts.get(k, ""), "?") for k, v in self.meanings.items()}
+        if (code := int(facts.get("code", 0))) != 0:
+            means["ending"] = signal_name(-code) if code < 0 else f"exit code {code}"
         return facts | means | {"line": match[0].strip() or text}
 
 

@@ -1,6 +1,7 @@
 """What a log can say about a failure. Readers fill a sign in as its lines arrive."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from enum import StrEnum, auto
 from typing import Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -10,11 +11,13 @@ from gpuwatch.model.gpus import GpuEvent, Reset
 from gpuwatch.model.known import Known
 from gpuwatch.model.stacks import Frame
 
+NEAR_THE_END = 150  # lines, which are all read, and in which a mere complaint counts
 # Who printed a sign, or in which of its formats.
 Form = Literal[
     "", "python", "cut", "bare", "recorded", "dataloader",
     "faulthandler", "timer", "ucx", "mpi", "absl", "mxnet", "terminate", "watchdog", "check",
     "torchrun", "spawn", "mpirun", "srun", "slurm", "shell", "wrapper", "kernel", "observed",
+    "scheduler",
     "counters", "error", "expired", "heartbeat", "xid", "amdgpu",
 ]  # fmt: skip
 
@@ -44,7 +47,7 @@ class Sign(Struct, kw_only=True):
     speaker: Speaker = NOBODY
     file: str = ""
     line: int = 0
-    clock: str = ""
+    clock: str = ""  # "YYYY-MM-DD hh:mm:ss.f", with zeros for what its stamp leaves out
     test: str | None = None  # the failed test in whose report it stands
     rank: int | None = None
     local_rank: int | None = None
@@ -54,6 +57,10 @@ class Sign(Struct, kw_only=True):
     message: str = ""
     frames: list[Frame] = []  # innermost first
     harmless: bool = False
+
+    @property
+    def last_line(self) -> int:
+        return self.line
 
     @property
     def likeness(self) -> Hashable:
@@ -92,18 +99,22 @@ class Fault(Sign, kw_only=True):
 class Standstill(Fault, kw_only=True):
     """A timer found that a process does not move."""
 
-    went_on: bool = False
-
 
 class Raised(Sign, kw_only=True):
     """A Python traceback. `error` is empty if the log ends inside it."""
 
     uncaught: bool = False  # printed by torch's excepthook, or relayed by a launcher
     rooted: bool = False  # it starts at the main module, as an uncaught one does
-    excused: bool = False  # the words around it say that it was handled
-    went_on: bool = False  # the job made progress after it
+    excused: bool = False  # the line before it, or its logger's level, says that it is handled
+    retried: bool = False  # a line after it says so
     logged: bool = False  # a logger printed it, or the line before says that it was caught
+    mixed: bool = False  # other processes wrote their tracebacks into its lines
+    doubtful: bool = False  # set by the diagnosis, if it is unclear whether its process lived on
     end: int = 0  # its last line
+
+    @property
+    def last_line(self) -> int:
+        return self.end or self.line
 
 
 class Exit(Sign, kw_only=True):
@@ -182,7 +193,7 @@ class Noted(Sign, kw_only=True):
 
 
 class Suspect(Sign, kw_only=True):
-    """A line near the end that looks like trouble. `error` is set if it reads as an exception."""
+    """A line that looks like trouble. `error` is set if it reads as an exception."""
 
     text: str
     gravity: int  # from 1, for a worrying word, to 3
@@ -191,28 +202,70 @@ class Suspect(Sign, kw_only=True):
 S = TypeVar("S", bound=Sign)
 
 
+class Landmark(StrEnum):
+    """What a line shows of a job's course. landmarks.toml has the words for most of these."""
+
+    START = auto()  # a new run begins here
+    REPEAT = auto()  # the log's first lines come again, or the job says that it resumes
+    PREFACE = auto()  # the scheduler's report above is about the output below
+    SETUP = auto()
+    WORK = auto()
+    BAR = auto()  # a progress bar, which a dying process draws once more
+    DONE = auto()  # by the program's own word, as opposed to its batch script's
+    LIFE = auto()  # output of a running program that says nothing more
+    SHUTDOWN = auto()  # a server begins to shut down
+    SIGNALLED = auto()  # a launcher or a scheduler was told to end the job
+    CANCELLED = auto()  # by a person
+    LAUNCHED = auto()  # torchrun ended a process, or saw it fail
+    SIZE = auto()  # of a process group
+    WEB_PAGE = auto()
+    DUMP = auto()  # a recorder's, as text
+
+
+class Mark(NamedTuple):
+    line: int
+    what: Landmark
+    text: str = ""  # from the words that make it a landmark
+    rank: int | None = None
+    clock: str = ""
+    number: int | None = None  # a step, or a size
+    total: int | None = None  # of steps
+    flushed: bool = False  # a logger or a bar wrote it, so it can't have waited in a buffer
+
+
 class Log(Struct):
-    """What one file says."""
+    """What one file says, or one run's part of it."""
 
     name: str
     signs: list[Sign] = []
-    lines: int = 0
+    marks: list[Mark] = []  # in the order of their lines, and only of the lines that were sampled
+    suspects: list[Suspect] = []  # likewise
+    first_line: int = 1
+    lines: int = 0  # the number of its last
     title: str | None = None  # the job's name
-    world_size: int | None = None
     owner: int | None = None  # the one rank that wrote it
-    launched: int = 0  # how many processes torchrun ended or saw fail
-    cancelled: bool = False  # a person or a scheduler ended the job
     overflowed: bool = False  # it had more signs than were kept
-    called_off: bool = False  # a person ended the job, as with scancel
     passed_over: str | None = None  # what part of it was not read
-    # Of its last lines only:
-    suspects: list[Suspect] = []
-    lively_at: tuple[int, ...] = ()  # the lines that show progress
-    succeeded_at: int = 0  # the last line that tells of success
 
-    def went_on_after(self, line: int) -> bool:
-        """Another rank can get one more line out, so one alone proves nothing."""
-        return self.succeeded_at > line or sum(at > line for at in self.lively_at) > 1
+    def marked(self, *kinds: Landmark) -> list[Mark]:
+        return [mark for mark in self.marks if mark.what in kinds]
+
+    @property
+    def world_size(self) -> int | None:
+        """The largest that is mentioned, as subgroups' sizes are logged in the same words."""
+        return max((mark.number or 0 for mark in self.marked(Landmark.SIZE)), default=0) or None
+
+    @property
+    def launched(self) -> int:
+        return len(self.marked(Landmark.LAUNCHED))
 
     def of(self, kind: type[S]) -> list[S]:
         return [sign for sign in self.signs if type(sign) is kind and not sign.harmless]
+
+
+def times_of(signs: Sequence[Sign]) -> list[str]:
+    """Their clocks, cut to the parts that all of them have. Empty unless each has a time."""
+    clocks = [sign.clock for sign in signs]
+    missing = (part for part in ("0000-00-00 ", "0000-") for c in clocks if c.startswith(part))
+    start = len(next(missing, ""))
+    return [clock[start:] for clock in clocks] if all(clocks) else []

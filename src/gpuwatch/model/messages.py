@@ -30,12 +30,6 @@ LOST_CONNECTION = re.compile(r"Connection\w+Error|BrokenPipeError|EOFError|FileN
 GPU_TROUBLE = re.compile(
     r"(?:CUDA|HIP) (?:error: |out of memory)|CU(?:BLAS|DNN)_STATUS_|\[CUDA\]: "
 )
-PROGRESS = re.compile(r"\b(?:step|epoch|iter|iteration|batch)\b[ :=#\[]{0,4}\d", re.I)
-SUCCESS = re.compile(
-    r"^(?!.*(?:fail|error|wandb|unload|clean|shut|terminat|destroy|kill))"
-    r".*(?:\d passed\b|\bsuccessfully|\bsucceeded|\brecovered|^OK\b)",
-    re.I,
-)
 
 _TRANSPORT = re.compile(r"gloo|NCCL|nccl|TCPStore|c10d|Dist(?:Network|Backend|Store)Error")
 _ROLES: tuple[tuple[Role, re.Pattern[str]], ...] = (
@@ -47,6 +41,8 @@ _ROLES: tuple[tuple[Role, re.Pattern[str]], ...] = (
             r"|PapermillExecutionError|RayActorError|ActorDiedError|WorkerCrashedError|EngineDeadError|SystemExit)\b"
             r"|DataLoader worker \(pid\(s\) [\d, ]+\) exited unexpectedly|by signal: Terminated"
             r"|Engine core initialization failed|Horovod detected that one or more processes"
+            r"|WorkerProc initialization failed|Engine process failed to start"
+            r"|^RuntimeError: (?:cancelled$|Pin memory thread exited)|Training failed due to worker"
         ),
     ),
     (
@@ -106,15 +102,36 @@ _BOILERPLATE = re.compile(
     r"|This is typically caused by.*|(?:CUDA|HIP) kernel errors might be.*|Search for `cudaError.*"
     r"|Exception raised from.*|Process group watchdog thread terminated with exception: "
 )
+_SENTENCE_END = re.compile(r"(?<=[^\s.]{2}[.!?]) +(?=[A-Z`'\"(])")
+_REFERRAL = re.compile(
+    r"https?://|^(?:Please|See|For (?:more|further|debugging)|Refer|Visit|Check out|Learn more)\b"
+    r"|^(?:Set TORCH|Compile with|You can suppress|If .{0,60}(?:bug|persists|issue))"
+)
+# Names, quoted values and figures are what tell one error from the next.
+_PARTICULAR = re.compile(r"\S*(?:\w_\w|::|\w\.\w|/|\d|['`\"]\w)\S*")
 
 
-def gist(message: str, limit: int = 200) -> str:
-    """Without its boilerplate. A message that is still too long loses its middle."""
+def gist(message: str, limit: int = 280) -> str:
+    """Without its boilerplate. Of a long message, the sentences that name the most stay."""
     text = " ".join(_BOILERPLATE.sub("", without_secrets(message)).split()) or message
     if len(text) <= limit:
         return text
-    head, tail = text[: limit * 2 // 3], text[-(limit // 3) :]
-    return f"{head.rpartition(' ')[0] or head} ... {tail.partition(' ')[2] or tail}"
+    sentences = _SENTENCE_END.split(text)
+
+    def worth(place: int) -> tuple[bool, float]:
+        named = len(_PARTICULAR.findall(sentences[place]))
+        referral = place > 0 and _REFERRAL.search(sentences[place]) is not None
+        return not referral, min(named, 3) + 1.5 * (place == 0) - place / 10
+
+    best, *others = sorted(range(len(sentences)), key=worth, reverse=True)
+    kept, room = [best], limit - len(sentences[best])
+    if room < 0:
+        head, tail = sentences[best][: limit * 2 // 3], sentences[best][-(limit // 3) :]
+        return f"{head.rpartition(' ')[0] or head} ... {tail.partition(' ')[2] or tail}"
+    for place in others:
+        if worth(place)[0] and (needed := len(sentences[place]) + len(" ... ")) <= room:
+            kept, room = [*kept, place], room - needed
+    return " ".join("... " * (n > 0 and n - 1 not in kept) + sentences[n] for n in sorted(kept))
 
 
 def role_of(error: str, message: str) -> Role:

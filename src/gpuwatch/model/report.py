@@ -56,6 +56,12 @@ class Job(Masked, frozen=True):
     pace: Pace = Pace()
     muted: bool = False
     stuck: bool = False  # it is hung, and neither work nor another host is likely to explain that
+    # Of a job that is known from its logs:
+    files: tuple[str, ...] = ()
+    outcome: str | None = None  # how its last run ended, and why
+    progress: str | None = None  # the step and the time that it had come to
+    incident: str | None = None  # the id of its first
+    earlier_runs: tuple[str, ...] = ()  # how each ended
 
 
 class Report(Struct, frozen=True, kw_only=True):

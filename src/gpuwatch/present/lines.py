@@ -11,10 +11,17 @@ Tone = Literal["critical", "warning", "info", "ok", "unknown", "strong", "faint"
 
 class Line:
     def __init__(
-        self, text: str = "", tone: Tone = "normal", *, indent: int = 0, wrap: bool = False
+        self,
+        text: str = "",
+        tone: Tone = "normal",
+        *,
+        indent: int = 0,
+        wrap: bool = False,
+        cut: bool = False,
     ) -> None:
+        """On a terminal, a long line is broken at words with `wrap`, or shortened with `cut`."""
         self.text = " " * indent + one_line(text)
-        self.tone, self.indent, self.wrap = tone, indent, wrap
+        self.tone, self.indent, self.wrap, self.cut = tone, indent, wrap, cut
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:

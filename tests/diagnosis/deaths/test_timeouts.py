@@ -94,14 +94,10 @@ def test_a_rank_whose_counter_has_got_as_far_is_not_late(enqueued, blamed):
     assert gist(logged(log)) == [("collective_timeout", blamed)]
 
 
-@pytest.mark.parametrize(
-    ("heard", "blamed"),
-    [
-        ((0, 2, 3), [1]),
-        ((8, 9, 10, 11, 12, 14, 15), [13]),
-        ((0, 2, 3, 4), []),
-        ((0, 1, 2, 3, 5), []),
-    ],
-)
-def test_a_gap_in_the_ranks_of_an_excerpt_blames_nobody(heard, blamed):
-    assert gist(logged(expired(*heard))) == [("collective_timeout", blamed)]
+@pytest.mark.parametrize("heard", [(0, 2, 3), (37, 38, 40), (8, 9, 10, 11, 12, 14, 15)])
+def test_a_gap_in_the_ranks_of_an_excerpt_blames_nobody(heard):
+    assert gist(logged(expired(*heard))) == [("collective_timeout", [])]
+
+
+def test_but_it_does_in_a_log_that_gives_the_size_of_its_job():
+    assert gist(logged(f"world size 4\n{expired(0, 2, 3)}")) == [("collective_timeout", [1])]

@@ -4,14 +4,17 @@ import functools
 import os
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from gpuwatch.diagnosis.deaths import observed
 from gpuwatch.diagnosis.deaths.failures import gather
 from gpuwatch.diagnosis.hangs.groups import Groups
+from gpuwatch.diagnosis.story.survival import what_led_to_the_end
 from gpuwatch.model.collectives import Collective
 from gpuwatch.model.deaths import Failure
 from gpuwatch.model.jobs import Death, JobState, RankState
-from gpuwatch.model.logs import Exit, Log, Raised, Sign, Standstill, Watchdog
-from gpuwatch.model.messages import Role
+from gpuwatch.model.logs import Exit, Landmark, Log, Raised, Sign, Standstill, Watchdog, times_of
+from gpuwatch.model.messages import Role, role_of
 
 _UNWATCHED = JobState("", "", "", None, None, ())
 
@@ -27,6 +30,7 @@ class Aftermath:
         deaths: Sequence[Death] = (),
         now: float = 0.0,
     ) -> None:
+        logs = [what_led_to_the_end(log) for log in _own_part(logs, job, deaths)]
         self.logs, self.job, self.deaths, self.now = logs, job, deaths, now
         self.watched = job is not _UNWATCHED
         self.name = name or next((log.title for log in logs if log.title), None)
@@ -35,10 +39,11 @@ class Aftermath:
         self.failures = gather(logs, seen)
         self.exits = [*seen, *(sign for log in logs for sign in log.of(Exit))]
         self.watchdogs = [sign for log in logs for sign in log.of(Watchdog)]
-        self.standstills = [s for log in logs for s in log.of(Standstill) if not s.went_on]
+        self.standstills = [s for log in logs for s in log.of(Standstill)]
         logged_size = max((log.world_size or 0 for log in logs), default=0)
         self.world_size = job.world_size or logged_size or None
-        self.cancelled = any(log.cancelled for log in logs) or bool(self.in_role("interrupt"))
+        told_to = any(log.marked(Landmark.SIGNALLED, Landmark.CANCELLED) for log in logs)
+        self.cancelled = told_to or bool(self.in_role("interrupt"))
         self.covered = self._covered()
         self.outlasted: dict[int, Collective] = {}  # by pid: the call that its recorder timed out
         if self.ranks:
@@ -61,7 +66,8 @@ class Aftermath:
             listed = [s for s in log.of(Exit) if s.form == "torchrun" and s.rank is not None]
             if sum(sign.first for sign in listed) == 1 and not any(s.told_to for s in listed):
                 first = (listed[0].rank or 0) - (listed[0].local_rank or 0)
-                covered |= set(range(first, first + log.launched))
+                own = range(first, first + log.launched)
+                covered |= set(own if listed[0].rank in own else ())
         return covered
 
     def _add_what_the_watch_knows(self) -> None:
@@ -97,8 +103,8 @@ class Aftermath:
         """Which of these ranks failed first, if that can be told. `signs` are in their order."""
         if len({sign.file for sign in signs}) == 1 and ranks[0] is not None:
             return ranks[0]
-        if all(sign.clock for sign in signs):
-            return min(zip(signs, ranks, strict=True), key=lambda pair: pair[0].clock)[1]
+        if times := times_of(signs):
+            return ranks[times.index(min(times))]
         firsts = {sign.rank for sign in self.exits if sign.first and sign.rank is not None}
         if len(firsts) == 1 and (None in ranks or firsts <= set(ranks)):
             return min(firsts)
@@ -106,3 +112,17 @@ class Aftermath:
 
     def first_among(self, failures: Sequence[Failure]) -> int | None:
         return self.first_of([f.sign for f in failures], [f.rank for f in failures])
+
+
+def _own_part(logs: Sequence[Log], job: JobState, deaths: Sequence[Death]) -> Sequence[Log]:
+    """A Python command that died of its own exception had outlived those of its children."""
+    root = next((rank for rank in job.ranks if job.solo and rank.pid == job.root), None)
+    died = any(death.pid == job.root and (death.code or 0) > 0 for death in deaths)
+    if not died or root is None or not root.executable.startswith("python") or not logs:
+        return logs
+    last = next((each for each in reversed(logs[0].of(Raised)) if each.rooted), None)
+    if last is None or role_of(last.error, last.message) != "own" or last.rank is not None:
+        return logs
+    others = (s for s in logs[0].of(Raised) if s.rooted and s.rank is None and s.line < last.line)
+    outlived = {id(sign) for sign in others if not sign.uncaught}
+    return [replace(logs[0], signs=[s for s in logs[0].signs if id(s) not in outlived]), *logs[1:]]

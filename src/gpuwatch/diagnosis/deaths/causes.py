@@ -17,10 +17,10 @@ from gpuwatch.model.hangs import Cause, HangVerdict, Reason, Wait
 from gpuwatch.model.incidents import Severity
 from gpuwatch.model.jobs import HARDWARE_SIGNALS
 from gpuwatch.model.kinds import Kind
-from gpuwatch.model.logs import FailedTest, Sign, Standstill
+from gpuwatch.model.logs import FailedTest, Sign, Standstill, times_of
 from gpuwatch.model.messages import GPU_TROUBLE
 
-_ECHOES = ("shell", "wrapper", "srun")  # they give the end of a whole command
+_ECHOES = ("shell", "wrapper", "srun", "scheduler")  # they give the end of a whole command
 
 
 def diagnose_deaths(aftermath: Aftermath) -> list[DeathVerdict]:
@@ -96,11 +96,14 @@ def _causes(aftermath: Aftermath) -> list[Failure]:
     # NCCL reports a peer's end in many words, so its errors yield to any other cause.
     causes = [failure for failure in causes if "NCCL error" not in failure.message] or causes
     several = len({failure.sign.file for failure in causes} - {""}) > 1
+    # Lines are in order within a file. Between files, only their times can tell.
+    times = dict(zip(causes, times_of([f.sign for f in causes]) if several else (), strict=False))
     return sorted(
         causes,
         key=lambda f: (
             f.oom_kill is None,
             not _was_seen_first(f),
+            times.get(f, "").partition(".")[0],
             several and not f.first,
             f.silent and not f.first,
         ),

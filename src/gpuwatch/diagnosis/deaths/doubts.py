@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.diagnosis.deaths.failures import from_exception
+from gpuwatch.diagnosis.story.signs import is_of_a_thread
 from gpuwatch.model.deaths import Failure
-from gpuwatch.model.logs import GpuError, Log, Raised, Suspect
-from gpuwatch.model.stacks import is_user_frame
+from gpuwatch.model.logs import NEAR_THE_END, Landmark, Log, Noted, Raised, Suspect
 
-_SHOWN, _NEAR = 4, 150  # lines
+_SHOWN, _JUST_BEFORE = 4, 8  # lines
 _LAST_WORDS = 3  # lines from the end, in which even a mild complaint counts
 
 
@@ -26,31 +26,11 @@ def _was_called_off(aftermath: Aftermath) -> bool:
     """By a person. A bare SIGTERM may as well be an eviction or a time limit."""
     interrupts = (f"{f.error}: {f.message}" for f in aftermath.in_role("interrupt"))
     by_hand = any("KeyboardInterrupt" in text or text.endswith("signal: 2") for text in interrupts)
-    return by_hand or any(log.called_off for log in aftermath.logs)
+    return by_hand or any(log.marked(Landmark.CANCELLED) for log in aftermath.logs)
 
 
 def _doubtful_tracebacks(log: Log) -> list[Raised]:
-    def is_last(raised: Raised) -> bool:
-        """An error's own closing words can read like "done"."""
-        return raised.logged and log.lines - raised.end <= _LAST_WORDS
-
-    return [
-        raised
-        for raised in log.of(Raised)
-        if raised.error and not raised.excused and raised.test is None and not _is_farewell(raised)
-        if (raised.rooted and not raised.logged and log.succeeded_at < raised.end)
-        or not (log.went_on_after(raised.end) or (raised.went_on and not is_last(raised)))
-    ]
-
-
-def _is_of_a_thread(raised: Raised) -> bool:
-    return any(frame.function == "_bootstrap_inner" for frame in raised.frames)
-
-
-def _is_farewell(raised: Raised) -> bool:
-    """A library's thread often loses its connection as a healthy job shuts down."""
-    lost = raised.error in ("BrokenPipeError", "ConnectionResetError", "EOFError")
-    return lost and _is_of_a_thread(raised) and not any(map(is_user_frame, raised.frames))
+    return [r for r in log.of(Raised) if r.error and r.test is None]
 
 
 def _set_aside(log: Log) -> list[Suspect]:
@@ -61,20 +41,23 @@ def _set_aside(log: Log) -> list[Suspect]:
 
 
 def _at_the_end(log: Log) -> list[Suspect]:
-    """Without the lines of tracebacks, which are judged whole, and of what was taken back."""
-    spans = [
-        (sign.line - 1, sign.end) if isinstance(sign, Raised) else (sign.line, sign.line)
-        for sign in log.signs[-256:]
-        if sign.harmless or isinstance(sign, GpuError) or (isinstance(sign, Raised) and sign.error)
-    ]
-    left = [
-        suspect
-        for suspect in log.suspects
-        if not log.went_on_after(suspect.line)
-        and not any(first <= suspect.line <= last for first, last in spans)
-    ]
-    several = len({suspect.text for suspect in left}) > 2
-    return [s for s in left if s.gravity > 1 or several or log.lines - s.line < _LAST_WORDS]
+    several = len({suspect.text for suspect in log.suspects}) > 2
+    return [s for s in log.suspects if s.gravity > 1 or several or log.lines - s.line < _LAST_WORDS]
+
+
+def last_words(failure: Failure, aftermath: Aftermath) -> Suspect | None:
+    """The first of the errors that a process logged just before it crashed."""
+    sign, told = failure.sign, {f.sign.line for f in aftermath.failures}
+    own = (
+        each
+        for log in aftermath.logs
+        for each in log.suspects
+        if each.file == sign.file and 0 < sign.line - each.line <= _JUST_BEFORE
+        if each.gravity > 1 and each.line not in told and each.form != "shell"
+        if sign.form in ("shell", "srun", "scheduler") or each.speaker.stream == sign.speaker.stream
+        if None in (each.speaker.rank, failure.rank) or each.speaker.rank == failure.rank
+    )
+    return next(own, None)
 
 
 def last_error(aftermath: Aftermath) -> Failure | None:
@@ -86,11 +69,12 @@ def last_error(aftermath: Aftermath) -> Failure | None:
 def _last_errors(aftermath: Aftermath) -> Iterator[Failure]:
     for log in aftermath.logs:
         for raised in _doubtful_tracebacks(log):
-            at_the_end = log.lines - raised.end < _NEAR and not log.went_on_after(raised.end)
-            if at_the_end and not raised.went_on and not _is_of_a_thread(raised):
+            at_the_end = log.lines - raised.end < NEAR_THE_END
+            if at_the_end and not raised.doubtful and not is_of_a_thread(raised):
                 yield from_exception(raised)
+        known = max((each.line for each in log.of(Noted) if each.known.alone != "never"), default=0)
         for line in _at_the_end(log):
-            if line.error:
+            if line.error and line.line >= known:
                 bare = Raised(form="bare", file=line.file, line=line.line, end=line.line)
                 bare.error, bare.message, bare.rank = line.error, line.message, line.speaker.rank
                 yield from_exception(bare)

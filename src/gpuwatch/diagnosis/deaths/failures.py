@@ -4,6 +4,9 @@ import signal
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from gpuwatch.diagnosis.story.signs import is_of_a_thread
 from gpuwatch.model import messages
 from gpuwatch.model.deaths import Failure, Observed, request_behind
 from gpuwatch.model.frames import duty_of, shows
@@ -12,7 +15,6 @@ from gpuwatch.model.stacks import Frame, below_handlers, is_user_frame
 
 _NEAR_THE_END = 60  # lines. A traceback further from it, and from an exit, was only logged.
 _SAME_REPORT = 1000  # lines between two handlers' reports of one crash
-_BUFFERED, _LAST_LINES = 2000, 5  # lines
 _RECENT = 64
 _SENT = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
@@ -85,54 +87,58 @@ def _same_crash(failure: Failure, fault: Fault) -> bool:
 def _fatal(
     logs: Sequence[Log], crashed: bool, exits: Sequence[Exit], *, watched: bool
 ) -> list[Raised]:
-    """The tracebacks that ended a process, as opposed to those that were logged."""
+    """Of the tracebacks that the job is not known to have survived, those that ended a process."""
     fatal: list[Raised] = []
     doubtful: list[Raised] = []
     for log in logs:
         ends = [log.lines, *(sign.line for sign in exits if sign.file == log.name)][:_RECENT]
-        tested = bool(log.of(FailedTest))  # then a test's failure explains the exit
-        for raised in log.of(Raised):
+        tests = log.of(FailedTest)
+        for raised in _distinct(log.of(Raised)):
             on_gpu = messages.GPU_TROUBLE.search(raised.message) is not None
             last = any(0 <= end - raised.end < _NEAR_THE_END for end in ends)
             # Libraries' threads and finalisers often raise while a healthy job shuts down.
-            matters = on_gpu or raised.form == "bare" or any(map(is_user_frame, raised.frames))
-            matters |= raised.logged and not log.went_on_after(raised.end)
+            matters = on_gpu or raised.logged or raised.form == "bare"
+            matters |= any(map(is_user_frame, raised.frames))
             if shows("hands_over_tensors", raised.frames[-1:]):
                 continue  # a loader's worker prints this when its rank has gone, and lives on
             if raised.uncaught:
                 fatal.append(raised)
-            elif raised.test is not None or (tested and not raised.rooted):
+            elif raised.test or (tests and (not raised.rooted or raised.line > tests[0].line)):
+                continue  # the failed test explains it, and also the script that ran the tests
+            elif raised.doubtful and is_of_a_thread(raised):
                 continue
             elif watched and not (last or raised.rooted):
                 continue  # the tail of a watched job's output ends where the job failed
-            elif _came_before_buffered_output(raised, log):
-                fatal.append(raised)
-            elif raised.excused or (raised.went_on and not (raised.rooted and on_gpu)):
-                doubtful += [raised] * (raised.rooted and not (raised.excused and raised.went_on))
             else:
-                (fatal if raised.rooted or (last and matters) else doubtful).append(raised)
+                ended = not raised.doubtful and (raised.rooted or (last and matters))
+                (fatal if ended else doubtful).append(raised)
     roles = {messages.role_of(raised.error, raised.message) for raised in fatal if raised.error}
     failed = roles & {"peer", "relay", "timeout"} or any(sign.code > 0 for sign in exits)
     signalled = any(sign.code < 0 and sign.code != -signal.SIGTERM for sign in exits)
     if failed and not crashed and not signalled and "own" not in roles:
         # Something failed, and nothing else explains it.
-        silent = [raised for raised in doubtful if not raised.went_on and not raised.excused]
+        silent = [raised for raised in doubtful if not raised.doubtful]
         fatal += silent[-_RECENT:] or ([] if "timeout" in roles else doubtful[-1:])
     return fatal
 
 
-def _came_before_buffered_output(raised: Raised, log: Log) -> bool:
-    """Python writes a traceback at once, and a piped stdout only as it exits.
+def _distinct(tracebacks: Sequence[Raised]) -> list[Raised]:
+    """Those that ran into each other all get the cleanest copy's words and frames."""
+    alike: dict[str, list[Raised]] = defaultdict(list)
+    for raised in (each for each in tracebacks if each.mixed):
+        alike[raised.error.rpartition(".")[2]].append(raised)
+    votes = Counter(raised.message for raised in tracebacks if raised.mixed and raised.message)
+    best = {
+        name: max(own, key=lambda r: (votes[r.message], bool(r.message), -len(r.message)))
+        for name, own in alike.items()
+    }
 
-    One that was caught at the top of a script looks the same, but then the job says so, or meets
-    it again, or ends well.
-    """
-    if not (raised.rooted and raised.went_on) or raised.logged or raised.excused:
-        return False
-    alike = (sign for sign in log.signs[-_RECENT:] if sign.frames == raised.frames)
-    repeated = any(abs(sign.line - raised.line) > raised.end - raised.line + 2 for sign in alike)
-    ended_well = log.succeeded_at > max(raised.end, log.lines - _LAST_LINES)
-    return not repeated and not ended_well and log.lines - raised.end < _BUFFERED
+    def cleaned(raised: Raised) -> Raised:
+        if (clean := best.get(raised.error.rpartition(".")[2])) is None or raised.rank is not None:
+            return raised
+        return replace(raised, error=clean.error, message=clean.message, frames=clean.frames)
+
+    return [cleaned(raised) for raised in tracebacks if raised.error or not best]
 
 
 def from_exception(raised: Raised) -> Failure:

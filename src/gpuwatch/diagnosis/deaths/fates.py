@@ -60,9 +60,8 @@ def faulted_frames(failure: Failure) -> tuple[Frame, ...]:
 
 
 def label(frame: Frame) -> str:
-    if frame.function:
-        return short_symbol(frame.function)
-    return os.path.basename(frame.library or "?")
+    named = short_symbol(frame.function or "") or frame.function
+    return named or os.path.basename(frame.library or "") or "?"
 
 
 def _top(frames: Sequence[Frame]) -> str:

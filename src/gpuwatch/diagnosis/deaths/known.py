@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.model.deaths import DeathCause, DeathVerdict, Failure
+from gpuwatch.model.jobs import CRASH_SIGNALS
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.known import recognise
 from gpuwatch.model.logs import Log, Noted, Raised
@@ -24,7 +25,6 @@ def with_known(verdicts: Sequence[DeathVerdict], aftermath: Aftermath) -> list[D
         noted
         for log in aftermath.logs
         for noted in log.of(Noted)
-        if noted.known.alone == "always" or not log.went_on_after(noted.line)
         if not (noted.known.fallback and _is_in_a_traceback(noted, log))
     ]
     if not verdicts:
@@ -130,6 +130,8 @@ def _explained(verdict: DeathVerdict, noted: Noted) -> DeathVerdict:
     fate = verdict.fate if entry.role == "consequence" else None
     # A signal that was seen says more of how a process died than its launcher's words do.
     kind = verdict.kind if (fate and fate.signal) or entry.kind is None else entry.kind
+    if not (fate and fate.signal) and (code := int(noted.facts.get("code", 0))) < 0:
+        kind = Kind.CRASH if -code in CRASH_SIGNALS else Kind.KILLED
     verdict = replace(verdict, severity=entry.severity or verdict.severity)
     if fate and fate.failure.death and (fate.signal or fate.failure.silent):
         return verdict  # the line only repeats that a process died, and the watch saw which and how

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.diagnosis.hangs.needs import unanswering
+from gpuwatch.diagnosis.story.survival import what_led_to_the_end
 from gpuwatch.model.collectives import Collective
 from gpuwatch.model.deaths import Observed, request_behind
 from gpuwatch.model.frames import programs
@@ -95,13 +96,12 @@ def _is_abnormal(death: Death, job: JobState) -> bool:
 def _died_of_an_exception(job: JobState, *, surely: bool) -> bool:
     """Where no exit status says that it failed, `surely` asks for a traceback that ends the log."""
     return job.root is None and any(
-        raised.rooted and not (raised.excused or raised.logged or raised.went_on)
+        raised.rooted and not (raised.logged or raised.doubtful)
         if surely
-        else raised.rooted or raised.uncaught or not raised.went_on
-        for log in job.logs
+        else raised.rooted or log.lines - raised.end < _LAST_LINES
+        for log in map(what_led_to_the_end, job.logs)
         for raised in log.of(Raised)
         if raised.error and role_of(raised.error, raised.message) != "interrupt"
-        if log.lines - raised.end < _LAST_LINES or (raised.rooted and not raised.went_on)
     )
 
 

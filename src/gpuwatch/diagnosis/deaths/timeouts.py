@@ -27,6 +27,7 @@ _COMPARED = 64
 _EVEN = ("ALLREDUCE", "BROADCAST", "REDUCE", "ALLGATHER", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
 _TRANSFERS = ("SEND", "RECV", "RECVANYSOURCE", "COALESCED")
 _MILLISECONDS = re.compile(r"(?:waiting |after |monitoredBarrier in )(\d{1,12}) ?ms")
+_BROKEN = re.compile(r"\[Rank( \d+\]?)?( Watch\w*( caught.*)?)?$")
 _BARRIER = re.compile(r"Ranks? ([\d, ]{1,2000}) failed to pass monitoredBarrier")
 
 
@@ -157,10 +158,13 @@ def _late_rank(
         return blaming(Cause.HUNG_IN_CUDA, late)
     heard = {rank for rank in waiters | counted if rank is not None}
     known = _known_ranks(aftermath, heard)
-    silent = sorted(known - heard)
+    # A watchdog's line may be too broken to read, as when it was wrapped, and still name its rank.
+    broken = (each for log in aftermath.logs for each in log.suspects if _BROKEN.search(each.text))
+    silent = sorted(known.difference(heard, (each.speaker.rank for each in broken)))
     # Ranks outside a subgroup have no reason to time out with it.
     subgroup = any(w.default_group is False and w.rank != w.group_rank for w in works)
-    whole = _is_in_full(aftermath, known, heard)
+    spoke = {sign.rank for sign in aftermath.watchdogs}.issuperset(silent)
+    whole = spoke or _is_in_full(aftermath, known, heard)
     if len(silent) == 1 and None not in waiters and whole and not subgroup:
         return blaming(Cause.NEVER_CAME, silent)
     if unstarted := by_cause.get(Cause.GPU_NOT_THERE_YET):
@@ -182,8 +186,8 @@ def _is_in_full(aftermath: Aftermath, known: set[int], heard: set[int]) -> bool:
     """Whether the log can be taken to hold the words of every rank that timed out."""
     if aftermath.covered or aftermath.world_size:
         return (aftermath.world_size or 0) <= len(known) or len(heard) >= _GAP_FROM
-    # Only a gap in the numbers shows the rank. Hosts have GPUs in fours, and excerpts need not.
-    return len(known) % 4 == 0
+    # An excerpt may leave out ranks, so a gap in their numbers does not mean that one is missing.
+    return False
 
 
 def _known_ranks(aftermath: Aftermath, heard: set[int]) -> set[int]:

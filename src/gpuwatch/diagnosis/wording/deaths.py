@@ -12,6 +12,7 @@ from gpuwatch.diagnosis.deaths.doubts import unexplained
 from gpuwatch.diagnosis.deaths.timeouts import expired_calls
 from gpuwatch.diagnosis.rows import rows
 from gpuwatch.diagnosis.wording import fates, phrases
+from gpuwatch.diagnosis.wording.gpu_memory import shortage_in
 from gpuwatch.diagnosis.wording.hangs import hang_finding
 from gpuwatch.diagnosis.wording.log_rows import log_rows
 from gpuwatch.diagnosis.wording.phrases import Words, names, numbered
@@ -29,6 +30,7 @@ from gpuwatch.model.stacks import ProcessStack, ThreadStack
 from gpuwatch.model.text import digest, duration, signal_name, spans, who
 
 _STACKS, _STDERR = 64, 8000
+_WHOLE = 160  # characters. A shorter message is told whole, and not just from its known words on.
 _FINGERPRINT = re.compile(
     r"Rank (\d+) is running collective: \w+\([^)]*?OpType=(\w+)"
     r"(?:, TensorShape=(\[[\d, ]{0,60}\]), TensorDtypes=(\w+))?"
@@ -36,6 +38,7 @@ _FINGERPRINT = re.compile(
 _BYTES = re.compile(r"op\.nbytes\. (\d+) vs (\d+)")
 # What differs between two runs into one bug: numbers, addresses, paths and quoted values.
 _VARYING = re.compile(r"\S*[\d/]\S*|'[^']*'|\"[^\"]*\"")
+_NAMED_RANK = re.compile(r"(?:task:|^|, ?)(\d{1,7})")
 _FROM_DUMPS = (
     "To find out, analyze its recorder dumps (TORCH_FR_DUMP_TEMP_FILE sets their path), "
     "or watch it with `gpuwatch run`."
@@ -89,7 +92,7 @@ def death_finding(verdict: DeathVerdict, aftermath: Aftermath, *, root: bool = T
 
 
 def _key(verdict: DeathVerdict, aftermath: Aftermath) -> str:
-    """Only a failure with a signature can be known for a repeat of another run's."""
+    """Like failures of different runs share it, where it can be told that they are alike."""
     if (fate := verdict.fate) is not None:
         gist = _VARYING.sub("", fate.failure.message[:200])
         # Two projects can each have a train.py that fails at the same line.
@@ -98,6 +101,11 @@ def _key(verdict: DeathVerdict, aftermath: Aftermath) -> str:
         return "death:" + digest(f"{job.user} {project} {fate.signature} {gist}", 8)
     if aftermath.watched:
         return hang_key(aftermath.job.id)
+    if verdict.cause is DeathCause.ENDED_BY_SLURM:
+        return f"log:slurm:{verdict.sign.message}"
+    if verdict.known is not None and not verdict.known.facts.get("ranks"):
+        said = _VARYING.sub("", verdict.known.facts["line"])
+        return f"log:{verdict.known.known.name}:{digest(said)}"
     return f"log:{verdict.sign.file}:{verdict.sign.line}"
 
 
@@ -137,15 +145,18 @@ def _rank_of(failure: Failure, aftermath: Aftermath) -> int | None:
 
 def _culprits(verdict: DeathVerdict, aftermath: Aftermath) -> tuple[Culprit, ...]:
     if (noted := verdict.known) and verdict.fate is None:
-        own = None if noted.known.innocent else noted.rank
-        rank = int(noted.facts["rank"][:7]) if "rank" in noted.facts else own
-        return () if rank is None else (Culprit(rank, None, None),)
+        own = [] if noted.known.innocent or noted.rank is None else [noted.rank]
+        return tuple(Culprit(rank, None, None) for rank in _named_ranks(noted) or own)
     if verdict.leavers and verdict.kind is Kind.STALLED_RANK:
         return tuple(Culprit(r.rank, r.pid, r.host, last_site(r)) for r in verdict.leavers)
     return tuple(
         Culprit(_rank_of(fate.failure, aftermath), fate.failure.pid, fate.failure.host, fate.frame)
         for fate in verdict.culprits
     )
+
+
+def _named_ranks(noted: Noted) -> list[int]:
+    return sorted({int(n) for n in _NAMED_RANK.findall(noted.facts.get("ranks", ""))})
 
 
 def _stacks(verdict: DeathVerdict, aftermath: Aftermath) -> tuple[ProcessStack, ...]:
@@ -229,8 +240,12 @@ def _sentences(verdict: DeathVerdict, aftermath: Aftermath, *, root: bool) -> Wo
 
 def _known(verdict: DeathVerdict, noted: Noted, aftermath: Aftermath, title: str) -> Words:
     lead = next(iter(verdict.failures), None)
-    fact = gist(filled(noted.known.fact, noted.facts), 240)
+    facts = noted.facts | ({"ranks": numbered(ranks)} if (ranks := _named_ranks(noted)) else {})
+    if noted.own and lead and lead.raised and len(lead.message) < _WHOLE:
+        facts["line"] = lead.message
+    fact = gist(filled(noted.known.fact, facts))
     advice = filled(noted.known.advice, {"shm": fates.shm_size(lead, aftermath)})
+    fact, advice = shortage_in(noted.message) or (fact, advice)
     if verdict.fate is None:
         speaker = noted.rank if not noted.own or lead is None else lead.rank
         reporter = "" if speaker is None else f"Rank {speaker} reported it. "

@@ -5,7 +5,9 @@ import signal
 from typing import assert_never
 
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
+from gpuwatch.diagnosis.deaths.doubts import last_words
 from gpuwatch.diagnosis.deaths.fates import faulted_frames, label, overflowed
+from gpuwatch.diagnosis.wording.gpu_memory import shortage_in
 from gpuwatch.diagnosis.wording.phrases import Words
 from gpuwatch.model.deaths import Ending, Failure, Fate
 from gpuwatch.model.jobs import MappedFile
@@ -21,8 +23,9 @@ _RERUN_IT = "The log has no stack. Rerun it under `gpuwatch run`, or with PYTHON
 _TEMPLATE = re.compile(
     r"^(std|c10|pybind11|Eigen|at::(vec|internal))::|callback_fn|operator\(\)|lambda|_omp_fn|_loop"
 )
+_STAMPS = re.compile(r"^(?:\[[^\]]*\d[^\]]*\] *)+")
 ADVICE = {
-    Kind.GPU_OOM: "Lower the batch size or the model's share, or free the GPU of other processes.",
+    Kind.GPU_OOM: "Lower the batch size, or see with `nvidia-smi` whether the GPU is shared.",
     Kind.HOST_OOM: "Lower its host memory use (workers, prefetch, caches), or raise the limit.",
     Kind.CUDA_ERROR: "CUDA reports errors late. Rerun with CUDA_LAUNCH_BLOCKING=1 for the line.",
 }
@@ -43,6 +46,9 @@ def words_for(fate: Fate, aftermath: Aftermath, *, several: bool) -> Words:
     """The text follows the name of whoever ended so."""
     failure, death = fate.failure, fate.failure.death
     match fate.ending:
+        case Ending.RAISED if shortage := shortage_in(failure.message):
+            name = failure.error.rpartition(".")[2]
+            return Words(f"raised {name}: {shortage.text}", shortage.advice)
         case Ending.RAISED:
             uncaught = "The exception was not caught." + f" See {fate.frame}." * bool(fate.frame)
             return Words(f"raised {error_line(failure)}", ADVICE.get(fate.kind, uncaught))
@@ -77,7 +83,11 @@ def words_for(fate: Fate, aftermath: Aftermath, *, several: bool) -> Words:
             verb = "were" if several else "was"
             return Words(f"{verb} killed by {signal_name(fate.signal or 0)}", advice)
         case Ending.CRASHED:
-            return _crash(fate, aftermath)
+            text, advice = _crash(fate, aftermath)
+            said = None if failure.message else last_words(failure, aftermath)
+            if said is not None:
+                text += f', after it logged "{gist(_STAMPS.sub("", said.text), 160)}"'
+            return Words(text, advice)
         case Ending.STOOD_STILL:
             return Words("stood still", "See what it waits for in its stacks.")
         case _:
@@ -97,7 +107,8 @@ def _crash(fate: Fate, aftermath: Aftermath) -> Words:
     traced = failure.death is not None and failure.death.stack is not None
     text = "crashed" + (f" with {signal_name(fate.signal)}" if fate.signal else "")
     if fate.kind is not Kind.CRASH:
-        return Words(f"aborted on {gist(failure.message)}", ADVICE[fate.kind])
+        said = shortage_in(failure.message) or Words(gist(failure.message), ADVICE[fate.kind])
+        return Words(f"aborted on {said.text}", said.advice)
     if fate.signal == signal.SIGBUS:
         file = failure.death.fault_file if failure.death else None
         if (
@@ -112,7 +123,7 @@ def _crash(fate: Fate, aftermath: Aftermath) -> Words:
     if "dataloader" in failure.forms and not traced:
         advice = "The worker printed no stack. Rerun with num_workers=0, or under `gpuwatch run`."
         return Words(text, advice)
-    if fate.frame and meaningful(frames):
+    if fate.frame and meaningful(frames) and label(fate.frame) != "?":
         text += f" in {label(fate.frame)}"
         if _TEMPLATE.search(label(fate.frame)) and (own := user_frame(frames)):
             text += f", called from {own}"

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from msgspec import field
 
-from gpuwatch.model.logs import Log, S, Speaker
+from gpuwatch.formats.logs.prefixes import clock_in
+from gpuwatch.model.logs import Landmark, Log, Mark, S, Speaker
 
 MAX_FRAMES, MAX_THREADS, MAX_MESSAGE = 256, 128, 1500
 _MAX_SIGNS, _MAX_WEIGHT, _MAX_SPEAKERS = 1 << 15, 1 << 18, 1 << 16
@@ -17,9 +18,13 @@ class Line(NamedTuple):
     indent: int
     speaker: Speaker
     level: str  # a logger's "I", "W", "E" or "F", else ""
-    clock: str  # the time in c10's prefix, which sorts as text
+    prefix: str
     number: int
     before: bytes  # the end of the line before it
+
+    @property
+    def clock(self) -> str:
+        return clock_in(self.prefix + self.text[:40])
 
 
 class OpenLog(Log):
@@ -28,10 +33,13 @@ class OpenLog(Log):
     ranks_of: dict[Speaker, set[int]] = field(default_factory=lambda: defaultdict(set))
     test: str | None = None  # while a failed test's report is being read
     passing: bool = False  # while the output of tests that did not fail is being read
+    started_at: int = 0  # the last line at which a new run may have begun
     _thin_at: int = _THIN_EVERY
 
     def stamped(self, sign: S, line: Line) -> S:
-        sign.speaker, sign.file, sign.clock = line.speaker, self.name, line.clock
+        sign.speaker, sign.file = line.speaker, self.name
+        # A traceback has no time of its own, and the line before it comes nearest.
+        sign.clock = line.clock or clock_in(line.before.decode(errors="replace"))
         sign.line = sign.line or line.number
         return sign
 
@@ -43,6 +51,10 @@ class OpenLog(Log):
             self._thin()
         self.signs.append(sign)
         return sign
+
+    def mark(self, what: Landmark, line: Line, number: int | None = None) -> None:
+        if len(self.marks) < _MAX_SIGNS:
+            self.marks.append(Mark(line.number, what, number=number))
 
     def heard(self, speaker: Speaker) -> None:
         if speaker.rank is not None and len(self.ranks_of) < _MAX_SPEAKERS:
@@ -72,6 +84,7 @@ class Reader:
 
     CUES: tuple[str, ...] = ()
     PATIENCE = 200  # lines of other output that a report may be interrupted by
+    READS_HEAD = False  # it is given the first lines too, where a report may have lost its start
 
     def __init__(self, log: OpenLog) -> None:
         self.log = log

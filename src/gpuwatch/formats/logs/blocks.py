@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
+from gpuwatch.formats.logs.wrapping import Unwrapper
 from gpuwatch.model.errors import UserError
 
 MAX_LINE = 256 << 20
@@ -16,7 +17,7 @@ _REDRAWN = re.compile(rb"\r[^\r\n]*+(?<=[\] ])(?=\r)")
 
 def whole_lines(blocks: Iterable[bytes], passed_over: Callable[[str], None]) -> Iterator[bytes]:
     """Blocks that end with a line, or with a piece of one that is too long to hold."""
-    rest, unbroken, old_mac = b"", 0, False
+    rest, unbroken, old_mac, unwrapper = b"", 0, False, Unwrapper()
     for number, block in enumerate(blocks):
         if number == 0:  # a carriage return ends lines only where nothing else does
             old_mac = b"\r" in block[:-1] and b"\n" not in block and not _BAR.search(block)
@@ -28,7 +29,7 @@ def whole_lines(blocks: Iterable[bytes], passed_over: Callable[[str], None]) -> 
             unbroken += block.count(0) // 16  # so that a stream of zeros ends too
             block = block.replace(b"\0", b"")
         if (end := block.rfind(b"\n") + 1) > 0:
-            yield _undrawn(rest + block[:end])
+            yield unwrapper.joined(_undrawn(rest + block[:end]))
             rest, unbroken = block[end:], 0
             continue
         rest += block

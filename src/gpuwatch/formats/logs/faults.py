@@ -47,6 +47,7 @@ class Faults(Reader):
         *("thread terminated with exception", "  Assertion `", "Check failed: ", ": F "),
     )
     PATIENCE = 60
+    READS_HEAD = True
 
     def __init__(self, log: OpenLog) -> None:
         super().__init__(log)
@@ -121,9 +122,6 @@ class Faults(Reader):
                 if len(frames) < MAX_FRAMES:
                     frames.insert(0 if backwards else len(frames), frame)
                 return True
-            if isinstance(fault, Standstill) and "%|" not in text:
-                moved = messages.PROGRESS.search(text) and line.speaker == fault.speaker
-                fault.went_on |= bool(moved or messages.SUCCESS.match(text))
             if text.startswith("Extension modules"):
                 fault.doubtful = False
                 del self._open[line.speaker.stream]

@@ -45,10 +45,10 @@ def _frame(symbol: str | None, library: str, offset: str | None) -> Frame:
 
 
 def _symbol(text: str) -> str | None:
-    return None if text in _UNKNOWN else _demangled(text[:600])
+    return None if text in _UNKNOWN else demangled(text[:600])
 
 
-def _demangled(symbol: str) -> str:
+def demangled(symbol: str) -> str:
     """Just the name, as far as it is plain. libstdc++'s demangler is not safe on a log's text."""
     if (start := re.match(r"_Z(N[KVr]*)?(St)?L?", symbol)) is None:
         return symbol

@@ -5,7 +5,7 @@ import signal
 
 from gpuwatch.formats.logs.base import Line, OpenLog, Reader
 from gpuwatch.model import messages
-from gpuwatch.model.logs import Exit, Raised, Speaker
+from gpuwatch.model.logs import Exit, Landmark, Raised, Speaker
 
 _MAX_KNOWN = 1 << 15
 _CODE = r"(-?\d{1,3})"
@@ -42,6 +42,12 @@ _WRAPPER = re.compile(
     r"|Exited with code exit status|ERROR: Job failed: (?:command terminated with )?exit code)"
     rf" {_CODE}\b"
 )
+# In the report that LSF, PBS or a Slurm site's epilogue adds to a job's output.
+_REPORTED = re.compile(
+    rf"Exited with exit code {_CODE}\.$|State: FAILED \(exit code {_CODE}\)"
+    rf"|(?:Job )?Exit[ _](?:[Ss]tatus|Code) *[:=] *{_CODE}(?:$| \()"
+)
+_REPORTED_SIGNAL = re.compile(r"Exited with signal termination: (?:[A-Za-z ]+)?(\d{1,2})")
 _WORLD = re.compile(
     r"\b(?:[Ww]orld[ _]size|WORLD_SIZE)['\"]?[ :=]{1,4}(\d{1,6})\b"
     r"|Gloo\] Rank \d+ is connected to (\d{1,6}) peer| n[Rr]anks (\d{1,6}) "
@@ -59,6 +65,8 @@ class Launchers(Reader):
         *("Root Cause (first", "terminated with ", "with PID ", "srun: error: ", "CANCELLED AT"),
         *("srun: Terminating", "error: Detected ", "xceeded job memory", "xceeded step memory"),
         *("(core dumped)", " exit code ", "code exit status", "exits with return", *_SIGNAL_CUES),
+        *("Exit Status", "Exit status", "Exit_status", "Exit Code", "State: FAILED"),
+        "Exited with signal",
     )
     PATIENCE = 40
 
@@ -68,8 +76,17 @@ class Launchers(Reader):
         self._closing: set[tuple[Speaker, int]] = set()
         self._entries: dict[Speaker, Exit] = {}  # the entry of torchrun's summary being read
         self._root: set[Speaker] = set()
-        self._ending = False  # Slurm has begun to end the step
+        self._ending_at = 0  # the line at which Slurm began to end a step
+        self._failed_at = 0  # the last at which torchrun told of a process's end
         self._wrapped: Exit | None = None
+
+    @property
+    def _ending(self) -> bool:
+        return self._ending_at > self.log.started_at
+
+    def _launched(self, line: Line) -> None:
+        self._failed_at = line.number
+        self.log.mark(Landmark.LAUNCHED, line)
 
     def read(self, line: Line) -> None:
         if len(self._by_pid) + len(self._closing) > _MAX_KNOWN:
@@ -81,18 +98,19 @@ class Launchers(Reader):
     def _torch(self, line: Line) -> bool:
         text, stream = line.text, line.speaker.stream
         if match := _CLOSING.search(text):
-            self.log.launched += (stream, int(match[1])) not in self._closing
+            if (stream, int(match[1])) not in self._closing:
+                self._launched(line)
             self._closing.add((stream, int(match[1])))
         elif match := _FAILED.search(text):
             sign = Exit(form="torchrun", code=int(match[1]), local_rank=int(match[2]), first=True)
             sign.pid = int(match[3])
             self._by_pid[stream, sign.pid] = self.log.add(sign, line)
-            self.log.launched += 1
+            self._launched(line)
         elif "ChildFailedError" in text:
             self._root.discard(stream)
             self.expect_more()
         elif "death signal, shutting down" in text:
-            self.log.cancelled = True
+            self.log.mark(Landmark.SIGNALLED, line)
         elif text.startswith("Root Cause (first"):
             self._root.add(stream)
             self.expect_more()
@@ -122,7 +140,8 @@ class Launchers(Reader):
                 known.rank, known.host = entry.rank, entry.host
             else:
                 self.log.add(entry, line)
-                self.log.launched += not entry.told_to
+                if not entry.told_to:
+                    self._launched(line)
         elif self.busy and (match := _TITLE.match(text)):
             self.log.title = match[1]
         elif entry is not None and (text.startswith('File "') or "Error" in text):
@@ -145,7 +164,7 @@ class Launchers(Reader):
                 sign.out_of_memory = bool(match[5])
                 self.log.add(sign, line)
         elif "srun: Terminating" in text:
-            self._ending = True
+            self._ending_at = line.number
         elif _SLURM_OOM.search(text):
             sign = Exit(form="slurm", code=-signal.SIGKILL, out_of_memory=True, message=text)
             self.log.add(sign, line)
@@ -154,9 +173,9 @@ class Launchers(Reader):
             if reason in ("time limit", "node failure"):
                 self.log.add(Exit(form="slurm", code=-signal.SIGTERM, message=reason), line)
             # srun cancels the step itself once a task has failed.
-            self.log.cancelled |= not self._ending and not self.log.launched
-            self.log.called_off |= not reason and self.log.cancelled
-            self._ending = True
+            if not self._ending and self._failed_at <= self.log.started_at:
+                self.log.mark(Landmark.SIGNALLED if reason else Landmark.CANCELLED, line)
+            self._ending_at = line.number
         else:
             return False
         return True
@@ -176,7 +195,12 @@ class Launchers(Reader):
                 sign = Exit(form="shell", code=code, pid=pid or None, told_to=self._ending)
                 self.log.add(sign, line)
         elif (match := _WRAPPER.search(text)) and (code := int(match[1])):
-            self.log.add(Exit(form="wrapper", code=128 - code if 128 < code < 160 else code), line)
+            self.log.add(Exit(form="wrapper", code=_with_signal(code)), line)
+        elif (match := _REPORTED.match(text)) and (code := int(match[1] or match[2] or match[3])):
+            # PBS's own failures to run a job are negative, and are no signals.
+            self.log.add(Exit(form="scheduler", code=_with_signal(abs(code))), line)
+        elif match := _REPORTED_SIGNAL.match(text):
+            self.log.add(Exit(form="scheduler", code=-int(match[1])), line)
 
     def close(self) -> None:
         self._entries.clear()
@@ -185,14 +209,23 @@ class Launchers(Reader):
 
 
 class WorldSize(Reader):
-    """The largest that is mentioned, as subgroups' sizes are logged in the same words."""
-
     CUES = ("orld size", "orld_size", "WORLD_SIZE", "[Gloo] Rank ", " nranks ", " nRanks ")
+
+    def __init__(self, log: OpenLog) -> None:
+        super().__init__(log)
+        self._largest = 0, 0  # by the line at which the run began
 
     def read(self, line: Line) -> None:
         for match in _WORLD.finditer(line.text):
             size = int(match[1] or match[3] or int(match[2]) + 1)
-            self.log.world_size = max(size, self.log.world_size or 0) or None
+            if (self.log.started_at, size) > self._largest:
+                self._largest = self.log.started_at, size
+                self.log.mark(Landmark.SIZE, line, size)
+
+
+def _with_signal(status: int) -> int:
+    """A shell adds 128 to the signal that ended its command, and PBS adds 256."""
+    return -(status % 128) if status > 128 and 0 < status % 128 < 32 else status
 
 
 def _tasks(text: str) -> list[int]:

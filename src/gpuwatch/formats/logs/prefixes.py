@@ -23,7 +23,7 @@ _FORMS = (
     rf"(?P<level4>[IWEF]) {_SOURCE}\]",  # TensorFlow and XLA, after their date
     r"\((?:[^()=]{1,120} )?pid=(?P<pid>\d{1,8})(?:, ip=(?P<host>[\w.:-]{1,64}))?\)",  # Ray, vLLM
     r"\(VllmWorker rank=(?P<rank1>\d{1,7}) pid=(?P<pid1>\d{1,8})\)",
-    rf"\[(?P<level>[IWEF])(?P<clock>\d{{3,4}} {_TIME})? {_SOURCE}\]",  # c10
+    rf"\[(?P<level>[IWEF])(?:\d{{3,4}} {_TIME})? {_SOURCE}\]",  # c10
     rf"(?P<level1>[IWEF])\d{{4}} {_TIME} +\d{{1,20}} {_SOURCE}\]",  # glog
     rf"\[{_DATE} (?P<level2>[IWEFC]) \d{{1,8}} \d{{1,8}}\](?: \(\w+\))? {_SOURCE}:",  # Ray's C++
     rf"(?P<level3>DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d {_TIME} \[?{_SOURCE}\]",  # vLLM
@@ -40,6 +40,11 @@ _FORMS = (
 )
 _PREFIX = re.compile(rf" {{0,8}}(?:{'|'.join(_FORMS)})")
 _MAX_PREFIXES = 8
+# A date as ISO or vLLM writes it, or as glog and c10 do, and then the time.
+_STAMP = re.compile(
+    r"(?:(?:(\d{4})[-/])?(\d\d)[-/](\d\d)[T _]|(?<=[IWEF])(\d{3,4}) )?"
+    r"(?<![\d:<])(\d{1,2})(:\d\d:\d\d(?:[.,]\d{1,9})?)(?![<:\d])"
+)
 # Another rank's message, or a progress bar, can leave a line unfinished.
 _GLUED = re.compile(r"(?<=.)(?=\[rank\d{1,7}\]:|\[\d{1,9},\d{1,7}\]<std|\[default\d{1,4}\]:)")
 _MPI_TAG = re.compile(r"\[\d{1,9},\d{1,7}\]<std\w{3}>:")
@@ -54,7 +59,7 @@ class Piece(NamedTuple):
     indent: int
     speaker: Speaker
     level: str
-    clock: str
+    prefix: str  # all that was taken off, which may hold the time
 
 
 def pieces(raw: str, stream: Speaker = NOBODY) -> Iterator[Piece]:
@@ -86,7 +91,7 @@ def _first(raw: str, stream: Speaker) -> tuple[Piece, str]:
     text, rest = raw[at:], ""
     if "[" in text and (glued := _GLUED.search(text)):
         text, rest = text[: glued.start()], text[glued.start() :]
-    level, clock = found.pop("level", "")[:1], found.pop("clock", "")
+    level = found.pop("level", "")[:1]
     if found:
         numbers: dict[str, Any] = {
             k: v if k in ("host", "label") else int(v) for k, v in found.items()
@@ -94,4 +99,13 @@ def _first(raw: str, stream: Speaker) -> tuple[Piece, str]:
         stream = stream._replace(**numbers)
     bare = text.lstrip()
     indent = len(text) - len(bare)
-    return Piece(bare.rstrip(), indent, stream, level, clock.zfill(23) if clock else ""), rest
+    return Piece(bare.rstrip(), indent, stream, level, raw[:at]), rest
+
+
+def clock_in(text: str) -> str:
+    """The first time stamp, in a form that sorts as text. Empty if there is none."""
+    if (match := _STAMP.search(text, 0, 200)) is None:
+        return ""
+    year, month, day, packed, hour, rest = match.groups()
+    month, day = (packed[:-2], packed[-2:]) if packed else (month, day)
+    return f"{year or '':0>4}-{month or '':0>2}-{day or '':0>2} {hour:0>2}{rest.replace(',', '.')}"

@@ -12,13 +12,17 @@ from gpuwatch.model.logs import Raised, Speaker
 from gpuwatch.model.stacks import Frame
 
 HEAD_LINES = 120  # in which a log that was cut off may begin inside a report
-_AFTERMATH, _BUFFERED = 40, 5000  # lines
+_NEXT, _AFTERMATH, _BUFFERED = 4, 40, 5000  # lines
 _MAX_OPEN = 1 << 14
 _HEADER = re.compile(r"(Original |Exception Group )?(?<!C\+\+ )Traceback \(most recent call last\)")
 _FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9})(?:,? in (\S{1,300}))?')
 _RICH_FRAME = re.compile(r"│ (\S{1,1000}\.py):(\d{1,9}) in (\S{1,300})")
 _ERROR = re.compile(r"([A-Za-z_][\w.<>]{0,200}(?:\(\w{1,80}\))?)(?:: ?(.*))?$")
 _GLUED_ERROR = re.compile(r"^[^A-Z:]{1,200}?([A-Z][A-Za-z]{2,40}Error): (.*)")
+# Python writes an exception's name, its colon and its message apart, so ranks can split them.
+_MIXED_ERROR = re.compile(
+    r"(?:^|(?<=[)\]^~]))((?:[a-z_]\w*\.)*[A-Z][A-Za-z]{0,60}?(?:Error|Exception))\1*(?=:|$| {4})"
+)
 _SURELY_ERROR = re.compile(
     r"(?:Error|Exception|Interrupt|Exit|Group|StopIteration|\.error|\.timeout)(?:\(\w+\))?$"
 )
@@ -38,12 +42,6 @@ _EXCUSED = re.compile(
     r"retrying|will retry|falling back|continuing|skipping|ignoring|non-?fatal|recovered", re.I
 )
 _WARNED = re.compile(r"\bWARN(?:ING)?\b|\bINFO\b|\bDEBUG\b")
-_FINISHED = re.compile(
-    r"\b(?:done|finished|completed|complete(?! \w)|saved|resum\w+)\b|\" 200\b", re.I
-)
-_NO_PROGRESS = re.compile(
-    r"%\||it/s|s/it|^wandb|exit code|[Ff]ail|[Ee]rror|[Ss]hut(ting )?down|Finished server"
-)
 _NCCL_DETAIL = ("nccl", "socket", "Net", "NET", "Last error")
 _ANNOUNCED = re.compile(
     r"\b(?:ERROR|CRITICAL|FATAL|[Cc]aught)\b" r"|(?:rror|xception|ailed)\b(?! in thread).*:\s*$"
@@ -65,7 +63,7 @@ class _Block:
     earlier: Raised | None = None  # in its chain
     outer: list[Frame] = field(default_factory=list)  # where a worker's error was raised again
     after: int | None = None  # lines seen since it ended
-    signs_of_life: int = 0
+    warned: bool = False  # the line before it is a warning, or less
     chained: bool = False
     cell: str | None = None  # the error that heads IPython's traceback, and ends it
 
@@ -81,6 +79,8 @@ def continues(message: str, text: str) -> bool:
     """Whether a line is the next of an error's message, as the cause often is."""
     if not text or len(message) >= MAX_MESSAGE or text.startswith(("Traceback", 'File "', "===")):
         return False
+    if text.startswith(("/job:", "# of tasks", "The first task", "Some timed out task")):  # JAX's
+        return True
     if message.endswith("Last error:"):
         return not text.startswith(("Exception raised", "terminate called"))
     return message.endswith(":") or ("NCCL" in message and text.startswith(_NCCL_DETAIL))
@@ -92,6 +92,7 @@ class Tracebacks(Reader):
         *("Error: HIP", "MemoryError: ", "Error: DataLoader", "Error: [", "SyntaxError: "),
         "IndentationError: ",
     )
+    READS_HEAD = True
 
     def __init__(self, log: OpenLog) -> None:
         super().__init__(log)
@@ -128,7 +129,8 @@ class Tracebacks(Reader):
         before = line.text[: header.start()]
         ranked = line.speaker.rank is not None
         if previous and previous.after is None and previous.raised.form != "cut" and not ranked:
-            previous.twins += 1
+            previous.twins += line.text.count("Traceback (most")
+            previous.raised.mixed = True
             return
         self._may_be_cut = self._may_be_cut and ranked
         raised = Raised(form="python", line=line.number, rank=self._spawned)
@@ -144,7 +146,9 @@ class Tracebacks(Reader):
         block = _Block(line, raised, margin=_margin(before))
         if not line.text.endswith(":") and (cell := _ERROR.match(before.strip())):
             block.cell, block.margin, raised.uncaught = cell[1], None, True
-        block.signs_of_life = bool(_WARNED.search(context))
+        block.warned = bool(_WARNED.search(context))
+        block.twins = line.text.count("Traceback (most") - 1
+        raised.mixed = block.twins > 0
         if previous and previous.after is not None:
             if header[1] == "Original ":
                 block.outer = previous.raised.frames
@@ -170,9 +174,13 @@ class Tracebacks(Reader):
         ):
             if len(block.frames) >= MAX_FRAMES:
                 del block.frames[MAX_FRAMES // 2]
-            block.frames.append(frame)
+            if not (block.raised.mixed and frame in block.frames):
+                block.frames.append(frame)
             block.indent, block.inside = indent if text[0] in "F│" else 2, True
             self.expect_more()
+            return
+        if block.raised.mixed and (mixed := _MIXED_ERROR.search(text)):
+            self._end(line, block, mixed[1], _unmixed(text[mixed.end() :], mixed[1]))
             return
         deeper = indent > block.indent or text.startswith(("│", "╰"))
         match = _ERROR.match(text) if not deeper and (block.frames or ": " in text) else None
@@ -210,21 +218,21 @@ class Tracebacks(Reader):
         raised.frames = [*reversed(block.frames), *block.outer][: 2 * MAX_FRAMES]
         outermost = raised.frames[-1].function if raised.frames and raised.form != "cut" else None
         raised.rooted = outermost in (None, *_OUTERMOST)
-        raised.excused |= bool(block.signs_of_life) and not raised.rooted
+        raised.excused |= block.warned and not raised.rooted
         if earlier is not None and not block.outer and _says_more(earlier, raised):
             if not earlier.rooted:  # it ends where it was caught
                 earlier.frames = [*earlier.frames, *raised.frames][: 2 * MAX_FRAMES]
             earlier.rooted, earlier.end = raised.rooted, raised.end
             block.raised = earlier
         else:
-            self.log.add(raised, line._replace(speaker=block.line.speaker))
+            self.log.add(raised, block.line)
             if earlier is not None:
                 earlier.harmless = True
         if block.twins:
             block.twins -= 1
-            block.raised, block.earlier = Raised(form="python", line=raised.line), None
+            block.raised, block.earlier = Raised(form="python", line=raised.line, mixed=True), None
         else:
-            block.after, block.signs_of_life = 0, 0
+            block.after = 0
             self.expect_more(_AFTERMATH)
 
     def _aftermath(self, line: Line, block: _Block) -> bool:
@@ -237,7 +245,7 @@ class Tracebacks(Reader):
             block.chained = True
             self.expect_more()
             return True
-        if block.after <= 4 and continues(raised.message, text):
+        if (block.after <= 4 or text.startswith("/job:")) and continues(raised.message, text):
             raised.message = f"{raised.message} {text}"[:MAX_MESSAGE]
             return True
         if "RayTaskError" in raised.error and (frame := python_frame(text)):
@@ -248,16 +256,7 @@ class Tracebacks(Reader):
                 line, _Block(line, own, [frame], block.margin, line.indent, outer=raised.frames)
             )
             return True
-        if not _NO_PROGRESS.search(text):
-            stepped = bool(messages.PROGRESS.search(text))
-            raised.excused |= bool(_EXCUSED.search(text) or messages.SUCCESS.match(text))
-            finished = bool(_FINISHED.search(text))
-            # A batch script says "done" after a crash too, so that alone proves little.
-            block.signs_of_life += stepped + (finished and block.signs_of_life > 0)
-            if block.signs_of_life > raised.rooted or (finished and not raised.rooted):
-                raised.went_on = True
-            if raised.excused and block.after > 3:
-                block.after = _AFTERMATH
+        raised.retried |= block.after <= _NEXT and _EXCUSED.search(text) is not None
         if block.after >= _AFTERMATH:
             del self._open[line.speaker]
             if not self._open:
@@ -299,6 +298,13 @@ class Tracebacks(Reader):
 
     def _has_twin(self, block: _Block) -> bool:
         return any(sign.line == block.raised.line for sign in self.log.signs[-8:])
+
+
+def _unmixed(message: str, error: str) -> str:
+    """One copy of what several processes wrote into each other."""
+    text = message.replace(f"{error}: ", "").replace(error, "").strip(": ")
+    period = (text + text).find(text, 1)
+    return text[:period] if period > 3 else text
 
 
 def _says_more(earlier: Raised, later: Raised) -> bool:

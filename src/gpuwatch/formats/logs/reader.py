@@ -1,13 +1,14 @@
 """Runs every reader over a log."""
 
 import functools
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
 
-from gpuwatch.formats.logs import prefixes
+from gpuwatch.formats.logs import course, prefixes
 from gpuwatch.formats.logs.base import Line, OpenLog, Reader
 from gpuwatch.formats.logs.blocks import whole_lines
-from gpuwatch.formats.logs.endings import NEAR_THE_END, read_ending
 from gpuwatch.formats.logs.faults import Faults
 from gpuwatch.formats.logs.kernel import Kernel
 from gpuwatch.formats.logs.known import KnownLines
@@ -18,7 +19,7 @@ from gpuwatch.formats.logs.records import record_of
 from gpuwatch.formats.logs.sieve import Cues, Sieve, outline
 from gpuwatch.formats.logs.suites import Tests
 from gpuwatch.formats.logs.watchdog import Watchdogs
-from gpuwatch.model.logs import NOBODY, Speaker
+from gpuwatch.model.logs import NEAR_THE_END, NOBODY, Speaker
 
 CLIP = 4096  # characters of a line that are parsed
 _KINDS: tuple[type[Reader], ...] = (
@@ -31,8 +32,11 @@ _KINDS: tuple[type[Reader], ...] = (
     WorldSize,
     KnownLines,
 )
-_CUES = Cues([kind.CUES for kind in _KINDS])
-_TAIL = 1 << 17  # bytes
+_CUES = Cues([*(kind.CUES for kind in _KINDS), course.CUES])
+_COURSE = 1 << len(_KINDS)
+_HEAD, _TAIL = 1 << 13, 1 << 17  # bytes
+# A log that has one of these near its top may begin inside a report, so all its first lines count.
+_INSIDE_A_REPORT = re.compile(rb'File \\?"|what\(\):|Error: |0x[0-9a-f]{4}|\x1b|^\{"')
 # A shell's trace of a command, or the name of a test that did not fail.
 _QUOTES = re.compile(
     r"^(?:\+{1,4}|\$) (?!Exception Group)|^(?:\[gw\d+\] \[ *\d+%\] )?(?:PASSED|SKIPPED|XFAIL) "
@@ -43,34 +47,43 @@ _BAR = re.compile(r"%\||it/s|s/it")
 
 def read_log(log: OpenLog, blocks: Iterable[bytes]) -> None:
     """Fills `log`, which keeps what was read if `blocks` raises. Call `attribute` afterwards."""
-    readers = [kind(log) for kind in _KINDS]
-    sieve, tail, taken = Sieve(_CUES), b"", 0
+    readers, story = [kind(log) for kind in _KINDS], course.Course(log)
+    sieve, tail, head = Sieve(_CUES), b"", 0
+    seen: deque[int] = deque(maxlen=NEAR_THE_END)
 
     def chunks() -> Iterator[bytes]:
-        nonlocal tail
+        nonlocal tail, head
         for chunk in whole_lines(blocks, functools.partial(setattr, log, "passed_over")):
+            if not tail:
+                sieve.watch_for(story.begin(chunk))
+                head = HEAD_LINES if _INSIDE_A_REPORT.search(chunk, 0, _HEAD) else 0
             tail = (tail + chunk[-_TAIL:])[-_TAIL:]
             yield chunk
 
     def wanted() -> bool:
-        return sieve.lines < HEAD_LINES or any(reader.busy for reader in readers)
+        return sieve.lines < head or any(reader.busy for reader in readers)
 
     def gap() -> None:
         for reader in readers:
             reader.rest()
 
     try:
-        for raw, number, before, cued in sieve.sift(chunks(), wanted, gap):
+        for raw, number, before, cued, sampled in sieve.sift(
+            chunks(), wanted, gap, lambda: not story.knows_enough
+        ):
             # Colours and JSON's escapes can hide a cue from the sieve.
-            disguised = b"\x1b" in raw or raw.startswith(b"{")
+            disguised = not sampled and (b"\x1b" in raw or raw.startswith(b"{"))
+            seen.append(number)
             for piece in _pieces(raw):
                 line = Line(*piece, number, before)
                 log.heard(line.speaker)
-                taken += 1
                 if _QUOTES.search(line.text):
+                    story.see(line._replace(text=""), raw)
                     continue
-                for bit, reader in enumerate(readers):
-                    if cued >> bit & 1 or reader.busy or taken <= HEAD_LINES or disguised:
+                story.see(line, raw, cued=bool(cued & _COURSE) or disguised)
+                for bit, reader in enumerate(() if sampled else readers):
+                    at_head = number <= head and reader.READS_HEAD
+                    if cued >> bit & 1 or reader.busy or at_head or disguised:
                         reader.take(line)
                 if disguised:
                     before = line.text[-300:].encode(errors="replace")
@@ -78,14 +91,16 @@ def read_log(log: OpenLog, blocks: Iterable[bytes]) -> None:
         log.lines, log.overflowed = sieve.lines, log.overflowed or sieve.skipped
         for reader in readers:
             reader.finish()
-        read_ending(log, _last_lines(tail, log.lines))
+        story.finish(_last_lines(tail, log.lines, set(seen)))
 
 
-def _last_lines(tail: bytes, count: int) -> list[Line]:
-    last = tail.removesuffix(b"\n").split(b"\n")[-NEAR_THE_END:]
-    numbered = enumerate(last, count - len(last) + 1)
-    lines = [Line(*piece, number, b"") for number, raw in numbered for piece in _pieces(raw)]
-    return [line for line in lines[-4 * NEAR_THE_END :] if not _QUOTES.search(line.text)]
+def _last_lines(tail: bytes, count: int, but: Collection[int]) -> Iterator[Line]:
+    """The very last comes first."""
+    last = tail.removesuffix(b"\n").rsplit(b"\n", NEAR_THE_END)[-NEAR_THE_END:]
+    for number, raw in zip(itertools.count(count, -1), reversed(last)):
+        for piece in () if number in but else itertools.islice(_pieces(raw), NEAR_THE_END):
+            if not _QUOTES.search(piece.text):
+                yield Line(*piece, number, b"")
 
 
 def read_text(text: str, name: str = "stderr") -> OpenLog:

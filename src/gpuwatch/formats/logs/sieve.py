@@ -15,6 +15,9 @@ _SHARED = (b"ignal", b"termin", b" timeout, ", b"orld", b" memory", b"nterface f
 _WHO = re.compile(rb"(?:ank|default|pid=|code|ignal|\n|\): |,)[ :=]{0,4}-?\d{1,7}(?![\d.,/-]|:\d)")
 _CROWDED = 64  # cued lines in one block
 _MAX_REMEMBERED = 1 << 17
+# Of the lines that are passed over, so many before a cue are sampled, and so many along the way.
+_CONTEXT, _ALONG_THE_WAY = 8, 12
+_LONGEST_SAMPLE = 2000  # bytes
 
 
 class Sifted(NamedTuple):
@@ -22,6 +25,7 @@ class Sifted(NamedTuple):
     number: int
     before: bytes  # the end of the line before it
     readers: int  # a bit for each group that has a cue in it
+    sampled: bool = False  # no reader wants it, and it only shows what the job was doing
 
 
 class Cues:
@@ -45,7 +49,7 @@ class Cues:
     def among(self, outlines: bytes) -> list[bytes]:
         """Those that may be in a text, given its lines without their numbers."""
         suspect = b"\n".join(self._suspects(outlines))
-        return [cue for cue, shape in self._outlines.items() if shape in suspect]
+        return [cue for cue, shape in self._outlines.items() if shape in suspect] if suspect else []
 
     def _suspects(self, outlines: bytes) -> Iterator[bytes]:
         """The text around each place where a cue may be."""
@@ -65,21 +69,36 @@ class Sieve:
         self._before = b""
         self.lines = 0
         self.skipped = False
+        self._watched: dict[bytes, bytes] = {}  # by a line's outline, plain text to find it by
+        self._troubled = False  # it has met a cue. Until then there is no error to see past.
+        self._curious: Callable[[], bool] = bool
+
+    def watch_for(self, lines: Iterable[bytes]) -> None:
+        """Lines like these count as cued, unless a block is full of them."""
+        self._watched = {outline(x): max(re.split(rb"\d+", x), key=len) for x in lines}
 
     def sift(
-        self, chunks: Iterable[bytes], wanted: Callable[[], bool], gap: Callable[[], None]
+        self,
+        chunks: Iterable[bytes],
+        wanted: Callable[[], bool],
+        gap: Callable[[], None],
+        curious: Callable[[], bool],
     ) -> Iterator[Sifted]:
-        """Lines with a cue, and all while `wanted`.
+        """Lines with a cue, all while `wanted`, and a sample of the others while `curious`.
 
         Of a flood of failures, a block that only repeats what earlier ones said of the same
         processes is skipped, unless it is among the last two. `gap` is called at each such place.
         """
         held: list[tuple[bytes, list[bytes]]] = []
+        self._curious = curious
         for chunk in chunks:
             # Without their numbers most lines are repeats, which leaves far less to search.
             outlines = set(outline(chunk).split(b"\n"))
             cues = self._cues.among(b"\n".join(outlines) + b"\n")
-            held.append((chunk, cues))
+            self._troubled |= bool(cues)
+            keys = self._watched.keys() & outlines if self._troubled else ()
+            watched = (self._watched[key] for key in keys)
+            held.append((chunk, cues + [text for text in watched if chunk.count(text) < _CROWDED]))
             if not self._is_a_repeat(chunk, outlines, cues):
                 for each in held:
                     yield from self._lines_of(*each, wanted)
@@ -112,6 +131,7 @@ class Sieve:
                     starts.pop()
                 start = starts[-1] if starts else len(chunk)
                 if start > at:
+                    yield from self._sample(chunk, at, start, before_a_cue=bool(starts))
                     self.lines += chunk.count(b"\n", at, start)
                     self._before = chunk[max(at, start - 300) : start - 1].rpartition(b"\n")[2]
                     at = start
@@ -123,11 +143,26 @@ class Sieve:
             self.lines += end >= 0
             self._before, at = line[-300:], at + len(line) + 1
 
+    def _sample(self, chunk: bytes, at: int, end: int, *, before_a_cue: bool) -> Iterator[Sifted]:
+        """Of the lines from `at` to `end`, which are passed over."""
+        starts, last = set(), end
+        for _ in range(_CONTEXT if before_a_cue else 0):
+            if last > at:
+                starts.add(last := max(at, chunk.rfind(b"\n", at, last - 1) + 1))
+        if self._troubled and self._curious():
+            places = range(at, last, max(1, (last - at) // _ALONG_THE_WAY))
+            starts.update(max(at, chunk.rfind(b"\n", at, place) + 1) for place in places)
+        number = self.lines + 1
+        for start in sorted(starts):
+            number, at = number + chunk.count(b"\n", at, start), start
+            if 0 <= (stop := chunk.find(b"\n", start, start + _LONGEST_SAMPLE)) < end:
+                yield Sifted(chunk[start:stop], number, b"", 0, sampled=True)
+
     def _cued(self, chunk: bytes, cues: Sequence[bytes]) -> dict[int, int]:
         """By the start of each line that holds a cue, whose cues it holds."""
         found: dict[int, int] = {}
         for cue in cues:
-            at, bits = chunk.find(cue), self._cues.bits[cue]
+            at, bits = chunk.find(cue), self._cues.bits.get(cue, 0)
             while at >= 0:
                 start = chunk.rfind(b"\n", 0, at) + 1
                 found[start] = found.get(start, 0) | bits

@@ -1,13 +1,16 @@
-"""How a log ends: whether the job shows life there, and the lines that look like trouble."""
+"""Lines that look like trouble, though no reader knows their form."""
 
 import re
-from collections.abc import Sequence
 
-from gpuwatch.formats.logs.base import Line, OpenLog
-from gpuwatch.model import messages
+from gpuwatch.formats.logs.base import Line
 from gpuwatch.model.logs import Suspect
 
-NEAR_THE_END = 150  # lines
+# Each of the patterns below needs one of these, which a line is quicker searched for.
+_ANY = re.compile(
+    "err|exception|fail|fatal|panic|critical|abort|kill|terminat|exit|return|core d|timed out|died"
+    "|crash|unable|cannot|could not|denied|refused|no such|not found|memory|fault|warn|stuck|stall"
+    "|deadlock|hanging|traceback|non-zero|detected|leaked"
+)
 _ERROR = re.compile(
     r"(?:^|[\s:\]])((?:[A-Za-z_]\w*\.)*[A-Z]\w*(?:Error|Exception)(?:\(\w+\))?): +(\S.*)"
 )
@@ -33,42 +36,17 @@ _OMINOUS = re.compile(
 )
 _HARMLESS = re.compile(
     r"(?i:retry|retries|falling back|fall ?back|will use|using .{1,40} instead|ignor(?:ed|ing)"
-    r"|skipping|non-?fatal|\b(?:0|no|without) (?:errors?|fail)|(?:errors?|fail\w+)\W{1,3}0\b"
+    r"|skipping|continuing|non-?fatal"
+    r"|\b(?:0|no|without) (?:errors?|fail)|(?:errors?|fail\w+)\W{1,3}0\b"
     r"|deprecat|error[ _](?:rate|bar|bound)|(?:squared|absolute|relative|test|val\w*)[ _]error)"
     r"|Warning\b|Unable to register cu|PASSED|XFAIL|SKIPPED|\bok$|pip's dependency|ld\.so: object"
     r"|^\+|Failed to open lib|Could not (?:find real path|load dynamic|find Tensor)|is unstuck"
     r"|[Ss]low_?[Oo]peration|took a while|Very slow compile|oneDNN|Abort COMPLETE"
     r"|The operation took|is taking (?:a while|> )|Trying algorithm|error resolved|is not a failure"
+    r"|^wandb: (?!.*(?:errored|api_key|crashed))"
 )
-_ALIVE = re.compile(
-    r"throughput|HTTP/1\.[01]\" 20|['\"]loss['\"]|\bloss[ :=]+\d|(?:Decode|Prefill) batch|100%\|"
-)
-# A wedged server goes on logging its rates.
-_NO_TOKENS = re.compile(r"(?:Avg \w+ throughput: 0\.0 tokens/s, ){2}Running: [1-9]")
-_ENDED_WELL = re.compile(
-    r"(?i:\b(?:training|run|job|evaluation|all|startup)\b.{0,20}\b(?:done|finished|completed?)\b)"
-    r"|^(?i:done|finished)\W*$|Avg bus bandwidth|fired up and ready"
-)
-
-
-def read_ending(log: OpenLog, lines: Sequence[Line]) -> None:
-    """`lines` are the log's last."""
-    lively: list[int] = []
-    suspects = []
-    for line in lines:
-        if suspect := _suspect(line):
-            suspects.append((suspect, line))
-        elif line.text and not line.text.startswith("wandb"):
-            text = line.text
-            stepped = messages.PROGRESS.search(text) and "%|" not in text
-            if messages.SUCCESS.match(text) or _ENDED_WELL.search(text):
-                log.succeeded_at = line.number
-            elif (
-                (stepped or _ALIVE.search(text)) and line.indent < 4 and not _NO_TOKENS.search(text)
-            ):
-                lively.append(line.number)
-    log.lively_at = tuple(lively)
-    log.suspects = [log.stamped(suspect, line) for suspect, line in suspects]
+# A program that ends in good order leaves neither of these.
+_ABRUPT = re.compile(r"^Terminated$|resource_tracker: There appear to be \d+ leaked")
 
 
 def is_calm(text: str) -> bool:
@@ -77,13 +55,13 @@ def is_calm(text: str) -> bool:
     return bool(_HARMLESS.search(text) or (said and not said[1]))
 
 
-def _suspect(line: Line) -> Suspect | None:
+def suspect_in(line: Line) -> Suspect | None:
     text = line.text
-    if (
-        line.indent >= 4
-        or text.startswith(("File ", "frame #", "#", "│"))
-        or _HARMLESS.search(text)
-    ):
+    if line.indent >= 4 or not (line.level in ("E", "F", "C") or _ANY.search(text.lower())):
+        return None
+    if _ABRUPT.search(text):
+        return Suspect(form="shell", gravity=2, text=text)
+    if text.startswith(("File ", "frame #", "#", "│")) or _HARMLESS.search(text):
         return None
     said = _LEVEL.search(text, 0, 160)
     grave = line.level in ("E", "F", "C") or (not line.level and said is not None and bool(said[1]))

@@ -1,0 +1,139 @@
+"""Cuts a log into its runs, as left by a requeue, by `>>` or by nohup."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuwatch.diagnosis.story import signs
+from gpuwatch.diagnosis.story.life import Life
+from gpuwatch.model.logs import Exit, Landmark, Log, Raised, Sign
+
+_STOPS = (Landmark.SIGNALLED, Landmark.CANCELLED, Landmark.SHUTDOWN)
+_GRACE = 200  # lines that a job may still print once its scheduler has begun to end it
+_MOST_CUTS = 200
+_LINE = attrgetter("line")
+
+
+class Run(NamedTuple):
+    log: Log
+    guessed: bool = False  # nothing but work after a process's end shows that a new one began
+
+
+def runs_of(log: Log) -> list[Run]:
+    """The earliest first. There is always one."""
+    if not (cuts := _cuts(log)):
+        return [Run(log)]
+    whole = replace(log, signs=sorted(log.signs, key=_LINE))
+    bounds = itertools.pairwise([log.first_line, *cuts, log.lines + 1])
+    parts = [_Part(_between(whole, first, end)) for first, end in bounds]
+    starts, earlier = {log.first_line: False}, parts[:1]
+    for (line, what), part in zip(cuts.items(), parts[1:], strict=True):
+        if what is Landmark.START or _is_a_new_run(earlier, part, what is Landmark.REPEAT):
+            starts[line], earlier = what not in (Landmark.START, Landmark.REPEAT), []
+        earlier.append(part)
+    spans = itertools.pairwise([*starts, log.lines + 1])
+    return [Run(_between(whole, first, end), starts[first]) for first, end in spans]
+
+
+def _cuts(log: Log) -> dict[int, Landmark]:
+    """Each line at which a new run could begin, with what suggests it."""
+    prefaces = [mark.line for mark in log.marked(Landmark.PREFACE)]
+    ends = [sign.last_line for sign in log.signs if signs.ends_a_process(sign)]
+    ends = sorted([*ends, *(mark.line for mark in log.marked(*_STOPS))])
+    found: dict[int, tuple[int, Landmark]] = {}  # by how many endings come before it
+    for what in (Landmark.START, Landmark.REPEAT, Landmark.WORK, Landmark.BAR):
+        for mark in log.marked(what):
+            count = bisect.bisect_left(ends, mark.line)
+            # LSF's report stands below its job's output, unless it says otherwise.
+            if what is Landmark.START and (prefaces or not mark.text.startswith("Sender")):
+                found[-mark.line] = found[count] = mark.line, what
+            elif what is not Landmark.START and count and not prefaces:
+                found.setdefault(count, (mark.line, what))
+    cuts = sorted(cut for cut in set(found.values()) if cut[0] > log.first_line)
+    return dict(cuts[-_MOST_CUTS:])
+
+
+def _between(log: Log, first: int, end: int) -> Log:
+    def part(items: Sequence[object]) -> slice:
+        return slice(*(bisect.bisect_left(items, line, key=_LINE) for line in (first, end)))
+
+    return replace(
+        log,
+        signs=log.signs[part(log.signs)],
+        marks=log.marks[part(log.marks)],
+        suspects=log.suspects[part(log.suspects)],
+        first_line=first,
+        lines=end - 1,
+    )
+
+
+class _Part:
+    """The lines from one possible start to the next."""
+
+    def __init__(self, log: Log) -> None:
+        self.log, self.life = log, Life(log)
+        self.length = log.lines - log.first_line
+        self.endings = list(filter(signs.ends_a_process, log.signs))
+        self.causes = list(filter(signs.is_a_cause, self.endings))
+        self.works = self.life.went_on(0)
+        self.surely_works = self.life.surely_went_on(log.first_line - 1)
+        self.finishes = self.life.finished_after(0)
+        self.is_stopped = bool(log.marked(*_STOPS))
+        self.is_over = any(map(signs.ends_the_job, self.endings))
+
+    @functools.cached_property
+    def ranks(self) -> set[int]:
+        return {sign.rank for sign in self.endings if sign.rank is not None}
+
+    @functools.cached_property
+    def errors(self) -> set[tuple[str, str]]:
+        return {(sign.error, sign.message[:40]) for sign in self.causes}
+
+
+def _is_a_new_run(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> bool:
+    """What follows a process's end may as well be its buffered output, or a slower peer's."""
+    last = next((part for part in reversed(earlier) if part.endings or part.is_stopped), None)
+    if last is None:
+        return False
+    if last.is_over or last.is_stopped:
+        outlasts = later.works and later.length > _GRACE
+        return opens_alike or outlasts or (later.works and later.finishes)
+    # A launcher speaks once its processes have ended, and so have emptied their buffers.
+    closed = signs.is_a_launchers_word(last.endings[-1])
+    if not later.causes and later.endings and all(map(signs.is_a_launchers_word, later.endings)):
+        return later.surely_works
+    if opens_alike and closed:
+        # A node that comes late to a start that has failed prints those lines too, and then fails.
+        return later.works or last.works or bool(later.causes) or not later.endings
+    if not opens_alike and (not later.works or _lost_a_task(last.endings)):
+        return False
+    if later.surely_works:
+        return True
+    if not later.endings:
+        lasts = later.works or later.finishes or later.length > _GRACE
+        return lasts if opens_alike else closed and later.finishes
+    return closed or _fails_anew(earlier, later, opens_alike)
+
+
+def _fails_anew(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> bool:
+    """It is not one more rank of the same run, nor a process that crashes on its way out."""
+    ranks = set[int]().union(*(part.ranks for part in earlier))
+    if ranks and ranks.isdisjoint(later.ranks):
+        return False
+    known = set[tuple[str, str]]().union(*(part.errors for part in earlier))
+    return any(
+        (sign.error, sign.message[:40]) not in known
+        and (opens_alike or isinstance(sign, Raised) or signs.explains_itself(sign))
+        for sign in later.causes
+    )
+
+
+def _lost_a_task(endings: Sequence[Sign]) -> bool:
+    """srun lets the other tasks run on, and then their work is no new run's."""
+    tasks = {sign.task for sign in endings if isinstance(sign, Exit) and sign.form == "srun"}
+    return bool(tasks) and 0 not in tasks

@@ -1,0 +1,165 @@
+"""Takes out of a run the errors that it lived through. What is left led to its end."""
+
+import bisect
+import signal
+from typing import Literal
+
+from msgspec.structs import replace
+
+from gpuwatch.diagnosis.story import signs
+from gpuwatch.diagnosis.story.life import Life
+from gpuwatch.model.logs import (
+    NEAR_THE_END,
+    Exit,
+    GpuError,
+    Landmark,
+    Log,
+    Noted,
+    Raised,
+    Sign,
+    Standstill,
+    Suspect,
+)
+from gpuwatch.model.messages import GPU_TROUBLE, role_of
+
+_Standing = Literal["stands", "doubtful", "survived"]
+_OTHER_OUTPUT = 3  # lines. With more between two errors, the program did other things.
+_LONG_SETUP = 10  # warnings of a wait, which vLLM gives once a minute
+_RECENT = 64  # signs
+
+
+def what_led_to_the_end(run: Log) -> Log:
+    story = _Story(run)
+    kept = [each for each in map(story.judged, run.signs) if each is not None]
+    # What a traceback's own lines say goes with it.
+    left = {each.last_line for each in kept if isinstance(each, Raised)}
+    gone = {each.last_line for each in run.signs if isinstance(each, Raised)} - left
+    kept = [each for each in kept if not (isinstance(each, Noted) and each.line in gone)]
+    suspects = [each for each in run.suspects if story.still_counts(each)]
+    return _without_an_orderly_shutdown(replace(run, signs=kept, suspects=suspects), story.life)
+
+
+class _Story:
+    def __init__(self, run: Log) -> None:
+        self.run, self.life = run, Life(run)
+        self._starts = sorted(sign.line for sign in run.signs if not sign.harmless)
+        self._ends = sorted(sign.line for sign in run.signs if signs.ends_a_process(sign))
+        self._limit_at = max((s.line for s in run.signs if signs.explains_itself(s)), default=0)
+        self._causes = list(filter(signs.is_a_cause, run.signs[-_RECENT:]))
+        self._judged = list(map(_lines_of, filter(_is_judged_whole, run.signs[-4 * _RECENT :])))
+
+    def judged(self, sign: Sign) -> Sign | None:
+        """None if the job lived through it."""
+        if sign.harmless:
+            return sign
+        if isinstance(sign, Raised):
+            standing = self._of_traceback(sign)
+            doubted = replace(sign, doubtful=True) if standing == "doubtful" else sign
+            return None if standing == "survived" else doubted
+        if isinstance(sign, Standstill) or (isinstance(sign, Noted) and sign.known.role == "wait"):
+            ended = self.life.went_on(sign.line, sign.rank) or self.life.finished_after(sign.line)
+            return None if ended or self._waits_for_setup(sign) else sign
+        if isinstance(sign, Noted) and sign.known.alone != "always":
+            mild = sign.quiet or sign.known.warning or sign.known.alone == "never"
+            ended = mild and self.life.finished_after(sign.line)
+            return None if ended or self.life.went_on(sign.line, sign.rank) else sign
+        return sign
+
+    def _of_traceback(self, raised: Raised) -> _Standing:
+        life, end = self.life, raised.last_line
+        if raised.uncaught and raised.form != "bare":
+            return "stands"
+        worked, finished = life.went_on(end, raised.rank), life.finished_after(end)
+        handled = raised.excused or raised.retried
+        if signs.is_a_farewell(raised) or self._is_start_up_noise(raised, worked or finished):
+            return "survived"
+        if signs.is_of_a_thread(raised) and not (worked or GPU_TROUBLE.search(raised.message)):
+            return self._of_a_thread(raised, finished)
+        if raised.rooted and not raised.logged:  # which is how Python prints one that it dies of
+            if not worked:
+                return "stands" if not raised.retried else "survived" if finished else "doubtful"
+            if handled or life.surely_went_on(end) or (finished and life.reached_its_last_step):
+                return "survived"
+            # Python writes a traceback at once, and a piped stdout only as it exits.
+            return "doubtful" if finished or self._recurs(raised) else "stands"
+        # A program may say that it has finished on its way out, and fail all the same.
+        ends_well = finished and not any(line > end for line in self._ends[-1:])
+        caught = not raised.rooted and (handled or ends_well or life.stepped_after(end))
+        if worked or caught or (handled and finished):
+            return "survived"
+        return "doubtful" if handled or finished else "stands"
+
+    def _of_a_thread(self, raised: Raised, finished: bool) -> _Standing:
+        """Its process lives on, so it is a cause only of a wait that nobody was left to end."""
+        later = (sign for sign in self.run.signs[-_RECENT:] if sign.line > raised.end)
+        if any(map(signs.ends_a_wait, later)):
+            return "stands"
+        moved_on = finished or raised.retried or self.life.stepped_after(raised.end)
+        return "survived" if moved_on else "doubtful"
+
+    def _is_start_up_noise(self, raised: Raised, goes_on: bool) -> bool:
+        """An error from before the work began, in a run that went on to end in another way."""
+        if GPU_TROUBLE.search(raised.message) or role_of(raised.error, raised.message) != "own":
+            return False
+        probe, end = signs.is_a_probe(raised), raised.last_line
+        others = (sign for sign in self._causes if sign.line > end and sign.error != raised.error)
+        fails_otherwise = any(not signs.ends_the_job(sign) for sign in others)
+        if probe and (goes_on or fails_otherwise) and not self.life.worked_before(raised.line):
+            return True
+        if probe and raised.frames and raised.frames[0].file == "<string>":
+            return goes_on or fails_otherwise or self._limit_at > end
+        following = self._ends[bisect.bisect(self._ends, end) :][:1]
+        apart = any(line - end > _OTHER_OUTPUT for line in following)
+        ends_otherwise = self._limit_at > end or (raised.form == "bare" and fails_otherwise)
+        early = not self.life.worked_before(raised.line)
+        return early and apart and ends_otherwise and not signs.ends_a_process(raised)
+
+    def _recurs(self, raised: Raised) -> bool:
+        """As one does that a script catches and prints in its outermost loop."""
+        alike = (sign for sign in self.run.signs[-_RECENT:] if sign.frames == raised.frames)
+        return any(abs(sign.line - raised.line) > raised.end - raised.line + 2 for sign in alike)
+
+    def _waits_for_setup(self, sign: Sign) -> bool:
+        """A server warns of a wait while another of its processes loads or compiles the model."""
+        marks = self.run.marked(Landmark.SETUP, Landmark.WORK, Landmark.DONE)
+        if not isinstance(sign, Noted) or not marks or marks[-1].what is not Landmark.SETUP:
+            return False
+        return len(self._starts) - bisect.bisect(self._starts, marks[-1].line) < _LONG_SETUP
+
+    def still_counts(self, suspect: Suspect) -> bool:
+        life, line = self.life, suspect.line
+        if self.run.lines - line >= NEAR_THE_END or any(line in span for span in self._judged):
+            return False
+        if suspect.form == "shell":  # healthy programs leak semaphores too, once they are done
+            last = self.run.marked(Landmark.WORK, Landmark.BAR, Landmark.DONE)[-1:]
+            if life.reached_its_last_step or any(mark.what is Landmark.DONE for mark in last):
+                return False
+        return not life.went_on(line, suspect.speaker.rank) and not life.finished_after(line)
+
+
+def _without_an_orderly_shutdown(run: Log, life: Life) -> Log:
+    """The parts of a server complain of each other as they stop, but only once it was told to."""
+    begun = next((m.line for m in run.marked(Landmark.SHUTDOWN) if not life.went_on(m.line)), None)
+    if begun is None:
+        return run
+    grave = (each for each in run.suspects if each.gravity > 1)
+    if any(each.line < begun and not each.harmless for each in (*run.signs, *grave)):
+        return replace(run, marks=[m for m in run.marks if m.what is not Landmark.SHUTDOWN])
+
+    def matters(sign: Sign) -> bool:
+        killed = isinstance(sign, Exit) and sign.code == -signal.SIGKILL and not sign.out_of_memory
+        echo = killed or isinstance(sign, Raised) or not signs.is_a_cause(sign)
+        return not echo or signs.explains_itself(sign) or isinstance(sign, GpuError)
+
+    return replace(run, signs=list(filter(matters, run.signs)), suspects=[])
+
+
+def _is_judged_whole(sign: Sign) -> bool:
+    """Its lines are not suspected one by one, whether or not the job lived through it."""
+    waits = isinstance(sign, Noted) and sign.known.role == "wait"
+    raised = isinstance(sign, Raised) and bool(sign.error)
+    return sign.harmless or waits or raised or isinstance(sign, GpuError)
+
+
+def _lines_of(sign: Sign) -> range:
+    return range(sign.line - isinstance(sign, Raised), sign.last_line + 1)

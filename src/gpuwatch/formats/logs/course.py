@@ -1,0 +1,127 @@
+"""Marks the course of a job in the lines that are read: its work, its restarts and its trouble."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from gpuwatch.formats.logs.base import Line, OpenLog
+from gpuwatch.formats.logs.sieve import outline
+from gpuwatch.formats.logs.suspects import suspect_in
+from gpuwatch.model import landmarks
+from gpuwatch.model.logs import Landmark, Mark
+
+CUES = tuple(cue for entry in landmarks.table() for cue in entry.cues)
+_CUED = [entry for entry in landmarks.table() if entry.cues]
+_SAMPLED = [entry for entry in landmarks.table() if not entry.cues]
+_WORK = (Landmark.WORK, Landmark.BAR)
+_PLENTIFUL = (*_WORK, Landmark.LIFE, Landmark.SETUP, Landmark.DONE)
+_ONCE = (Landmark.DUMP, Landmark.WEB_PAGE, Landmark.REPEAT, Landmark.SHUTDOWN)
+_MAX_MARKS, _MAX_SUSPECTS, _SEARCHED = 4096, 1024, 300
+_ENOUGH = 8  # marks of work since the last error, after which no more need be looked for
+_AT_WORK = 4  # likewise, going back from the end
+_OPENING, _LETTERS = 10, 10  # the lines of a log's opening, and the letters that each needs
+_LEVEL = re.compile(r"\b(?:INFO|DEBUG)\b|\[[ID]\]")
+_UPTIME = re.compile(r"\[ *\d+\.\d+\]")
+_WORDS = re.compile(rb"[A-Za-z]")
+_NO_OPENING = re.compile(rb"^\s|%\||slurmstepd|srun: ")
+
+
+def _openings(head: bytes) -> Iterator[tuple[int, bytes]]:
+    """A log's first lines. A run that is appended to it prints them again, with other numbers."""
+    for number, raw in enumerate(head.split(b"\n", _OPENING)[:_OPENING], 1):
+        plain = len(raw) < _SEARCHED and not _NO_OPENING.search(raw)
+        if plain and len(_WORDS.findall(raw)) >= _LETTERS:
+            yield number, raw
+
+
+class Course:
+    def __init__(self, log: OpenLog) -> None:
+        self._log = log
+        self._said: set[Landmark] = set()  # since the last error
+        self._work = 0  # likewise
+        self._last_error: object = None
+        self._thin_at = _MAX_MARKS
+        self._opening: dict[bytes, int] = {}  # by outline, the line's number
+
+    def begin(self, head: bytes) -> list[bytes]:
+        """Takes the first block, and gives the lines that a new run would repeat."""
+        lines = list(_openings(head))
+        self._opening = {outline(raw): number for number, raw in reversed(lines)}
+        return [raw for _, raw in lines]
+
+    def _opens_again(self, raw: bytes, line: Line) -> bool:
+        """Only what came before the first error is an opening, and no loop's line is one."""
+        first = self._opening.get(outline(raw), line.number)
+        if first >= line.number or any(sign.line <= first for sign in self._log.signs[:1]):
+            return False
+        looping = (e.pattern.search(line.text) for e in _SAMPLED if e.what in _WORK)
+        return not any(looping) and suspect_in(line) is None
+
+    @property
+    def knows_enough(self) -> bool:
+        """The job has been seen to work since its last error."""
+        self._catch_up()
+        return self._work >= _ENOUGH
+
+    def _catch_up(self) -> None:
+        if self._log.signs and self._log.signs[-1] is not self._last_error:
+            self._said, self._work, self._last_error = set(), 0, self._log.signs[-1]
+
+    def see(self, line: Line, raw: bytes = b"", *, cued: bool = False) -> None:
+        self._catch_up()
+        log, text = self._log, line.text[:_SEARCHED]
+        if self._opens_again(raw, line):
+            self._add(Mark(line.number, Landmark.REPEAT))
+        if not text or (line.indent >= 4 and not cued) or text.startswith('File "'):
+            return None
+        for entry in _CUED if cued else ():
+            if entry.pattern.search(text):
+                return self._add(Mark(line.number, entry.what, text, clock=line.clock))
+        if suspect := suspect_in(line):
+            log.suspects.append(log.stamped(suspect, line))
+            del log.suspects[: -_MAX_SUSPECTS if len(log.suspects) > 2 * _MAX_SUSPECTS else 0]
+        if suspect and suspect.gravity > 1:
+            return None
+        for entry in _SAMPLED:
+            match = entry.pattern.search(text)
+            if match and not (entry.unless and entry.unless.search(text)):
+                return self._add(_mark(entry.what, line, match))
+        if line.prefix and (line.level or line.clock or _UPTIME.match(line.prefix)):
+            self._add(Mark(line.number, Landmark.LIFE, clock=line.clock))
+        return None
+
+    def _add(self, mark: Mark) -> None:
+        log = self._log
+        if mark.what in _ONCE and mark.what in self._said:
+            return
+        self._said.add(mark.what)
+        self._work += mark.what in _WORK
+        if mark.what in (Landmark.START, Landmark.REPEAT) or self._work == _ENOUGH:
+            log.started_at = mark.line
+        log.marks.append(mark)
+        if len(log.marks) > self._thin_at:
+            # Every other one of the older marks still shows where the job was at work.
+            older = enumerate(log.marks[: -_MAX_MARKS // 4])
+            kept = [each for n, each in older if n % 2 or each.what not in _PLENTIFUL]
+            log.marks = kept[-4 * _MAX_MARKS :] + log.marks[-_MAX_MARKS // 4 :]
+            self._thin_at = len(log.marks) + _MAX_MARKS // 2
+
+    def finish(self, last_lines: Iterable[Line]) -> None:
+        """It goes back from the end until it finds the job at work."""
+        self._catch_up()
+        self._work = 0
+        for line in last_lines:
+            if self._work >= _AT_WORK:
+                break
+            self.see(line)
+        self._log.marks.sort(key=lambda mark: mark.line)
+        self._log.suspects.sort(key=lambda suspect: suspect.line)
+
+
+def _mark(what: Landmark, line: Line, match: re.Match[str]) -> Mark:
+    if what is Landmark.LIFE:
+        return Mark(line.number, what, clock=line.clock)
+    found = {name.rstrip("1"): int(n) for name, n in match.groupdict().items() if n is not None}
+    flushed = what is Landmark.BAR or bool(line.level or _LEVEL.search(match.string))
+    text, rank = match.string[match.start() :], line.speaker.rank
+    number, total = found.get("number"), found.get("total")
+    return Mark(line.number, what, text, rank, line.clock, number, total, flushed)
