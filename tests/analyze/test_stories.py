@@ -1,5 +1,6 @@
 """A log is its job's story: runs, what each survived, and how the last one ended."""
 
+import itertools
 import json
 import pickle
 import pprint
@@ -147,6 +148,9 @@ BAR = "".join(f"\r{n:3}%|###| {n}/100 [00:10<00:00, 9it/s]" for n in range(101))
 TORCHRUN = (
     "E0102 03:04:05.000 7 api.py:1] failed (exitcode: 1) local_rank: 0 (pid: 8) of binary: x\n"
 )
+SUMMARY = TORCHRUN + raised("torch.distributed.ChildFailedError: ", "/env/bin/torchrun")
+SUMMARY += "Root Cause (first observed failure):\n  host      : oak3\n"
+SUMMARY += "  rank      : 0 (local_rank: 0)\n  exitcode  : 1 (pid: 8)\n"
 
 
 @pytest.mark.parametrize(
@@ -159,6 +163,9 @@ TORCHRUN = (
         (steps() + raised() + steps() + raised("KeyError: 3"), "critical", "KeyError", 1),
         (OPENING + steps() + CANCELLED + OPENING + steps() + KILLED, "critical", "SIGKILL", 1),
         (raised() + BAR + FINISHED, "ok", "", 1),
+        (raised() + raised("KeyError: 3"), "critical", "KeyError", 1),
+        (raised() + SUMMARY + raised("KeyError: 3") + SUMMARY, "critical", "KeyError", 1),
+        ("".join(OPENING + raised(f"KeyError: {n}") for n in "abc") + OPENING, "unknown", "", 3),
         # None does: this is buffered output, a period of grace, or the other tasks' work.
         (raised() + OPENING + steps() + EXITED, "critical", "label 1001", 0),
         (OPENING + raised() + OPENING + steps() + TORCHRUN, "critical", "label 1001", 0),
@@ -170,12 +177,14 @@ TORCHRUN = (
             0,
         ),
         (BAR[:900] + raised() + BAR[860:900] + "\n", "critical", "label 1001", 0),
+        (raised() + raised("OSError: no model", "/job/test.py"), "critical", "label 1001", 0),
         # It can't be told.
+        ("Could not load it:\n" + raised(function="probe") + "other words\n" * 9, "unknown", "", 0),
         (raised() + steps() + FINISHED, "unknown", "", 0),
         (steps() + raised() + "evaluating\n" + BAR, "unknown", "", 1),
         (OPENING + steps() + TIME_LIMIT + OPENING, "unknown", "", 1),
     ],
-    ids=range(14),
+    ids=itertools.count(),
 )
 def test_where_a_run_ends(on, log, status, words, earlier):
     report = on(log)
@@ -279,7 +288,7 @@ ABOVE, BELOW = "The output (if any) is above this job summary.", "The output (if
         (steps() + "   Exit Status:        0\n", "ok", ""),
         (steps() + "State: TIMEOUT (exit code 0)\n", "warning", "time limit"),
     ],
-    ids=range(10),
+    ids=itertools.count(),
 )
 def test_a_schedulers_report(on, log, status, words):
     report = on(log)
@@ -300,11 +309,15 @@ COMPILING = "INFO 01-02 03:03:05 [b.py:1] Dynamo bytecode transform time: 9.1 s\
     [
         (SERVED + DRAINING + CHILD, "ok"),
         (SERVED + CHILD + DRAINING, "critical"),
+        (
+            SERVED + raised(function="handle") + SERVED.split("200")[0] + "400 Bad\n" + DRAINING,
+            "ok",
+        ),
         (COMPILING + WAITING * 2, "ok"),
         (COMPILING + WAITING * 20, "warning"),
         (COMPILING + SERVED + WAITING * 2, "warning"),
     ],
-    ids=range(5),
+    ids=itertools.count(),
 )
 def test_a_servers_own_course_is_no_failure(on, log, status):
     assert on(log)["status"] == status
@@ -330,12 +343,18 @@ THREAD = "Exception in thread prefetch:\n" + raised("OSError: no shard").replace
 @pytest.mark.parametrize(
     ("ending", "words"),
     [(TIME_LIMIT, "no shard"), (KILLED, "SIGKILL"), (raised(), "label 1001"), ("", "")],
-    ids=range(4),
+    ids=itertools.count(),
 )
 def test_a_threads_end_explains_only_a_wait(on, ending, words):
     report = on(steps() + THREAD + ending)
     assert (len(report["incidents"]), words in said(report)) == (bool(ending), True)
     assert report["status"] != "ok"
+
+
+def test_torchscript_gives_the_error_that_it_met(on):
+    log = raised("RuntimeError: The following operation failed in the TorchScript interpreter.")
+    log += "Traceback of TorchScript (most recent call last):\n" + "    x = f(x)\n" * 60
+    assert answers(on(log + "RuntimeError: CUDA out of memory.\n")) == [("gpu_oom", [None])]
 
 
 def test_a_failed_test_leads_its_wrapper_script(on):
@@ -379,7 +398,7 @@ def of_rank(rank, text):
         ({"oak.log": of_rank(0, raised(PEER)), "elm.log": of_rank(8, raised())}, 1),
         ({"rank0.log": steps(), "rank1.log": raised(), "launcher.log": TORCHRUN}, 1),
     ],
-    ids=range(8),
+    ids=itertools.count(),
 )
 def test_files_are_sorted_into_jobs(on, files, jobs):
     report = on(**files)

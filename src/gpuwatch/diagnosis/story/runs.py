@@ -11,11 +11,13 @@ from msgspec.structs import replace
 
 from gpuwatch.diagnosis.story import signs
 from gpuwatch.diagnosis.story.life import Life
+from gpuwatch.diagnosis.story.reruns import starts_of_reruns
 from gpuwatch.model.logs import Exit, Landmark, Log, Raised, Sign
 
 _STOPS = (Landmark.SIGNALLED, Landmark.CANCELLED, Landmark.SHUTDOWN)
 _GRACE = 200  # lines that a job may still print once its scheduler has begun to end it
 _MOST_CUTS = 200
+_HABIT = 2  # runs
 _LINE = attrgetter("line")
 
 
@@ -33,7 +35,13 @@ def runs_of(log: Log) -> list[Run]:
     parts = [_Part(_between(whole, first, end)) for first, end in bounds]
     starts, earlier = {log.first_line: False}, parts[:1]
     for (line, what), part in zip(cuts.items(), parts[1:], strict=True):
-        if what is Landmark.START or _is_a_new_run(earlier, part, what is Landmark.REPEAT):
+        # Once a log is known to be appended to, its opening is enough to show each further run.
+        habitual = what is Landmark.REPEAT and len(starts) > _HABIT and not part.only_relays
+        if (
+            what is Landmark.START
+            or habitual
+            or _is_a_new_run(earlier, part, what is Landmark.REPEAT)
+        ):
             starts[line], earlier = what not in (Landmark.START, Landmark.REPEAT), []
         earlier.append(part)
     spans = itertools.pairwise([*starts, log.lines + 1])
@@ -54,8 +62,12 @@ def _cuts(log: Log) -> dict[int, Landmark]:
                 found[-mark.line] = found[count] = mark.line, what
             elif what is not Landmark.START and count and not prefaces:
                 found.setdefault(count, (mark.line, what))
-    cuts = sorted(cut for cut in set(found.values()) if cut[0] > log.first_line)
-    return dict(cuts[-_MOST_CUTS:])
+    cuts = dict(found.values())
+    for line in () if prefaces else starts_of_reruns(log):
+        sure = found.get(bisect.bisect_left(ends, line), (0, None))[1] is Landmark.START
+        cuts |= {} if sure else {line: Landmark.START}
+    inside = sorted(cut for cut in cuts.items() if log.first_line < cut[0] <= log.lines)
+    return dict(inside[-_MOST_CUTS:])
 
 
 def _between(log: Log, first: int, end: int) -> Log:
@@ -80,6 +92,8 @@ class _Part:
         self.length = log.lines - log.first_line
         self.endings = list(filter(signs.ends_a_process, log.signs))
         self.causes = list(filter(signs.is_a_cause, self.endings))
+        relays = all(map(signs.is_a_launchers_word, self.endings))
+        self.only_relays = bool(self.endings) and relays and not self.causes
         self.works = self.life.went_on(0)
         self.surely_works = self.life.surely_went_on(log.first_line - 1)
         self.finishes = self.life.finished_after(0)
@@ -92,7 +106,7 @@ class _Part:
 
     @functools.cached_property
     def errors(self) -> set[tuple[str, str]]:
-        return {(sign.error, sign.message[:40]) for sign in self.causes}
+        return {(sign.error, sign.message[:60]) for sign in self.causes}
 
 
 def _is_a_new_run(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> bool:
@@ -104,8 +118,8 @@ def _is_a_new_run(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> 
         outlasts = later.works and later.length > _GRACE
         return opens_alike or outlasts or (later.works and later.finishes)
     # A launcher speaks once its processes have ended, and so have emptied their buffers.
-    closed = signs.is_a_launchers_word(last.endings[-1])
-    if not later.causes and later.endings and all(map(signs.is_a_launchers_word, later.endings)):
+    closed = any(map(signs.is_a_launchers_word, last.endings[-1 - _is_relayed(last.endings[-1]) :]))
+    if later.only_relays:
         return later.surely_works
     if opens_alike and closed:
         # A node that comes late to a start that has failed prints those lines too, and then fails.
@@ -127,10 +141,15 @@ def _fails_anew(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> bo
         return False
     known = set[tuple[str, str]]().union(*(part.errors for part in earlier))
     return any(
-        (sign.error, sign.message[:40]) not in known
+        (sign.error, sign.message[:60]) not in known
         and (opens_alike or isinstance(sign, Raised) or signs.explains_itself(sign))
         for sign in later.causes
     )
+
+
+def _is_relayed(sign: Sign) -> bool:
+    """mp.spawn prints a rank's traceback as a part of its own."""
+    return isinstance(sign, Raised) and sign.rank is not None and sign.speaker.rank is None
 
 
 def _lost_a_task(endings: Sequence[Sign]) -> bool:

@@ -24,6 +24,7 @@ from gpuwatch.model.messages import GPU_TROUBLE, role_of
 
 _Standing = Literal["stands", "doubtful", "survived"]
 _OTHER_OUTPUT = 3  # lines. With more between two errors, the program did other things.
+_TALKS_ON = 8  # lines, which is more than an epilogue or the rest of a message usually has
 _LONG_SETUP = 10  # warnings of a wait, which vLLM gives once a minute
 _RECENT = 64  # signs
 
@@ -46,6 +47,9 @@ class _Story:
         self._ends = sorted(sign.line for sign in run.signs if signs.ends_a_process(sign))
         self._limit_at = max((s.line for s in run.signs if signs.explains_itself(s)), default=0)
         self._causes = list(filter(signs.is_a_cause, run.signs[-_RECENT:]))
+        self._causes += (
+            each for each in run.of(Raised)[-1:] if each.rooted and signs.is_a_probe(each)
+        )
         self._judged = list(map(_lines_of, filter(_is_judged_whole, run.signs[-4 * _RECENT :])))
 
     def judged(self, sign: Sign) -> Sign | None:
@@ -87,7 +91,10 @@ class _Story:
         caught = not raised.rooted and (handled or ends_well or life.stepped_after(end))
         if worked or caught or (handled and finished):
             return "survived"
-        return "doubtful" if handled or finished else "stands"
+        # Something caught it, and the program had more to say.
+        talks_on = not raised.rooted and self.run.lines - end > _TALKS_ON and not self._ends
+        early = talks_on and not life.worked_before(end) and not GPU_TROUBLE.search(raised.message)
+        return "doubtful" if handled or finished or early else "stands"
 
     def _of_a_thread(self, raised: Raised, finished: bool) -> _Standing:
         """Its process lives on, so it is a cause only of a wait that nobody was left to end."""
@@ -102,7 +109,7 @@ class _Story:
         if GPU_TROUBLE.search(raised.message) or role_of(raised.error, raised.message) != "own":
             return False
         probe, end = signs.is_a_probe(raised), raised.last_line
-        others = (sign for sign in self._causes if sign.line > end and sign.error != raised.error)
+        others = (s for s in self._causes if s.line > end and s.message != raised.message)
         fails_otherwise = any(not signs.ends_the_job(sign) for sign in others)
         if probe and (goes_on or fails_otherwise) and not self.life.worked_before(raised.line):
             return True

@@ -40,6 +40,7 @@ class Course:
         self._work = 0  # likewise
         self._last_error: object = None
         self._thin_at = _MAX_MARKS
+        self._last_text = ""
         self._opening: dict[bytes, int] = {}  # by outline, the line's number
 
     def begin(self, head: bytes) -> list[bytes]:
@@ -85,7 +86,10 @@ class Course:
             match = entry.pattern.search(text)
             if match and not (entry.unless and entry.unless.search(text)):
                 return self._add(_mark(entry.what, line, match))
-        if line.prefix and (line.level or line.clock or _UPTIME.match(line.prefix)):
+        # Lines that differ only in their numbers come from a loop, whatever it is that they count.
+        last, self._last_text = self._last_text, text
+        looping = text != last and outline(text.encode()) == outline(last.encode())
+        if looping or (line.prefix and (line.level or line.clock or _UPTIME.match(line.prefix))):
             self._add(Mark(line.number, Landmark.LIFE, clock=line.clock))
         return None
 

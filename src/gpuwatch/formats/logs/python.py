@@ -47,6 +47,7 @@ _ANNOUNCED = re.compile(
     r"\b(?:ERROR|CRITICAL|FATAL|[Cc]aught)\b" r"|(?:rror|xception|ailed)\b(?! in thread).*:\s*$"
 )
 _HYDRA = b"Error executing job with overrides"  # it prints the traceback, and exits
+_IMPORTED = re.compile(r"-packages/(?!.*(?:main|cli|launch|run|train|server)\w*\.py$)")
 _OUTERMOST = ("<module>", "_run_module_as_main")
 
 
@@ -60,6 +61,7 @@ class _Block:
     inside: bool = True  # its last line was indented
     interrupted: int = 0  # lines of other output within it
     twins: int = 0  # other tracebacks, with no prefix, that are mixed up with it
+    has_an_error: bool = False  # one of those has come to its last line
     earlier: Raised | None = None  # in its chain
     outer: list[Frame] = field(default_factory=list)  # where a worker's error was raised again
     after: int | None = None  # lines seen since it ended
@@ -128,7 +130,8 @@ class Tracebacks(Reader):
     def _begin(self, line: Line, header: re.Match[str], previous: _Block | None) -> None:
         before = line.text[: header.start()]
         ranked = line.speaker.rank is not None
-        if previous and previous.after is None and previous.raised.form != "cut" and not ranked:
+        unfinished = previous and previous.after is None and not previous.has_an_error
+        if previous and unfinished and previous.raised.form != "cut" and not ranked:
             previous.twins += line.text.count("Traceback (most")
             previous.raised.mixed = True
             return
@@ -148,7 +151,7 @@ class Tracebacks(Reader):
             block.cell, block.margin, raised.uncaught = cell[1], None, True
         block.warned = bool(_WARNED.search(context))
         block.twins = line.text.count("Traceback (most") - 1
-        raised.mixed = block.twins > 0
+        raised.mixed = block.twins > 0 or bool(previous and previous.after is None and not ranked)
         if previous and previous.after is not None:
             if header[1] == "Original ":
                 block.outer = previous.raised.frames
@@ -197,7 +200,8 @@ class Tracebacks(Reader):
             block.interrupted += not deeper
             if block.interrupted < _BUFFERED:
                 self.expect_more()
-            if block.raised.form == "cut" and not deeper and not block.twins:
+            abandoned = block.has_an_error and block.interrupted > _AFTERMATH
+            if abandoned or (block.raised.form == "cut" and not deeper and not block.twins):
                 del self._open[line.speaker]
 
     def _continue_cell(self, line: Line, block: _Block) -> None:
@@ -217,7 +221,9 @@ class Tracebacks(Reader):
         raised.error, raised.message, raised.end = error, message, line.number
         raised.frames = [*reversed(block.frames), *block.outer][: 2 * MAX_FRAMES]
         outermost = raised.frames[-1].function if raised.frames and raised.form != "cut" else None
-        raised.rooted = outermost in (None, *_OUTERMOST)
+        # A library that catches an error while it is imported prints from its own top level.
+        imported = outermost == "<module>" and _IMPORTED.search(raised.frames[-1].file or "")
+        raised.rooted = outermost in (None, *_OUTERMOST) and not imported
         raised.excused |= block.warned and not raised.rooted
         if earlier is not None and not block.outer and _says_more(earlier, raised):
             if not earlier.rooted:  # it ends where it was caught
@@ -229,7 +235,7 @@ class Tracebacks(Reader):
             if earlier is not None:
                 earlier.harmless = True
         if block.twins:
-            block.twins -= 1
+            block.twins, block.has_an_error, block.interrupted = block.twins - 1, True, 0
             block.raised, block.earlier = Raised(form="python", line=raised.line, mixed=True), None
         else:
             block.after = 0
@@ -247,6 +253,13 @@ class Tracebacks(Reader):
             return True
         if (block.after <= 4 or text.startswith("/job:")) and continues(raised.message, text):
             raised.message = f"{raised.message} {text}"[:MAX_MESSAGE]
+            return True
+        if raised.message.endswith("TorchScript interpreter."):
+            # Its own listings follow, and then the error that it met.
+            self.expect_more()
+            block.after = 0
+            if (inner := _ERROR.match(text)) and _SURELY_ERROR.search(inner[1]) and inner[2]:
+                raised.message, raised.end = inner[2], line.number
             return True
         if "RayTaskError" in raised.error and (frame := python_frame(text)):
             # The task's own traceback follows, with no header, as part of the message.
@@ -268,6 +281,8 @@ class Tracebacks(Reader):
         if (match := _ERROR.match(line.text)) is None or not _SURELY_ERROR.search(match[1]):
             return
         error, message = match[1], match[2] or ""
+        if (mixed := _MIXED_ERROR.match(error)) and mixed[1] != error:
+            error, message = mixed[1], _unmixed(message, mixed[1])
         frame = python_frame(line.before.decode(errors="replace"))
         if (
             line.number <= 3

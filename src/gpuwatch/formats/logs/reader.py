@@ -91,12 +91,14 @@ def read_log(log: OpenLog, blocks: Iterable[bytes]) -> None:
         log.lines, log.overflowed = sieve.lines, log.overflowed or sieve.skipped
         for reader in readers:
             reader.finish()
+        blank = tail[len(tail.rstrip()) :].count(b"\n") - 1
+        log.lines = max(min(1, log.lines), log.lines - max(0, blank))
         story.finish(_last_lines(tail, log.lines, set(seen)))
 
 
 def _last_lines(tail: bytes, count: int, but: Collection[int]) -> Iterator[Line]:
     """The very last comes first."""
-    last = tail.removesuffix(b"\n").rsplit(b"\n", NEAR_THE_END)[-NEAR_THE_END:]
+    last = tail.rstrip().rsplit(b"\n", NEAR_THE_END)[-NEAR_THE_END:]
     for number, raw in zip(itertools.count(count, -1), reversed(last)):
         for piece in () if number in but else itertools.islice(_pieces(raw), NEAR_THE_END):
             if not _QUOTES.search(piece.text):

@@ -43,7 +43,7 @@ _HARMLESS = re.compile(
     r"|^\+|Failed to open lib|Could not (?:find real path|load dynamic|find Tensor)|is unstuck"
     r"|[Ss]low_?[Oo]peration|took a while|Very slow compile|oneDNN|Abort COMPLETE"
     r"|The operation took|is taking (?:a while|> )|Trying algorithm|error resolved|is not a failure"
-    r"|^wandb: (?!.*(?:errored|api_key|crashed))"
+    r"|(?i:error)\W{1,3}\d+\.\d|^wandb: (?!.*(?:errored|api_key|crashed))"
 )
 # A program that ends in good order leaves neither of these.
 _ABRUPT = re.compile(r"^Terminated$|resource_tracker: There appear to be \d+ leaked")

@@ -1,0 +1,69 @@
+"""Failures that one run can't both have had, in a log that shows no start between them."""
+
+import itertools
+from collections.abc import Iterator
+
+from gpuwatch.diagnosis.story import signs
+from gpuwatch.model.logs import Exit, Log, Raised, Sign
+from gpuwatch.model.messages import role_of
+
+
+def starts_of_reruns(log: Log) -> set[int]:
+    """The lines at which a later run must have begun."""
+    return {*_after_a_launcher(log), *_of_one_script(log)}
+
+
+def _after_a_launcher(log: Log) -> Iterator[int]:
+    """A node's torchrun reports its first failure once, and then it ends."""
+    ended_at: dict[int, int] = {}  # by the node's first rank
+    speaking: int | None = None
+    for sign in sorted(filter(signs.ends_a_process, log.signs), key=lambda each: each.line):
+        if (node := _node_of(sign)) is not None:
+            if node in ended_at:
+                yield ended_at[node] + 1
+                ended_at.clear()
+            speaking = node
+        elif not (signs.is_a_launchers_word(sign) or sign.form == "recorded"):
+            speaking = None
+        if speaking is not None:
+            ended_at[speaking] = sign.last_line
+
+
+def _node_of(sign: Sign) -> int | None:
+    first = isinstance(sign, Exit) and sign.form == "torchrun" and sign.first and sign.host
+    known = first and sign.rank is not None and sign.local_rank is not None
+    return (sign.rank or 0) - (sign.local_rank or 0) if known else None
+
+
+def _of_one_script(log: Log) -> Iterator[int]:
+    """One process dies only once, and the ranks of one run all have the same source."""
+    fatal = [
+        each
+        for each in log.of(Raised)
+        if each.error and not each.logged and each.test is None
+        if (each.rooted and each.frames) or _is_unreadable(each)
+        if role_of(each.error, each.message) == "own"
+        if all(frame.file != "<string>" for frame in each.frames[-1:])
+    ]
+    named = any(s.rank is not None or s.pid or s.form in ("torchrun", "srun") for s in log.signs)
+    alone = not named and not any(each.mixed for each in fatal) and (log.world_size or 1) == 1
+    for one, other in itertools.pairwise(fatal):
+        if _is_unreadable(one) or _is_unreadable(other):
+            again = _is_unreadable(one) != _is_unreadable(other)
+        else:
+            again = one.frames[-1].file == other.frames[-1].file
+            again &= (one.error, one.frames[0]) != (other.error, other.frames[0])
+            again &= alone or _was_edited(one, other)
+        if again and other.line > one.end:
+            yield one.end + 1
+
+
+def _is_unreadable(raised: Raised) -> bool:
+    """Python gives no traceback for an error in the syntax of the script itself."""
+    return raised.form == "bare" and raised.error in ("SyntaxError", "IndentationError")
+
+
+def _was_edited(one: Raised, other: Raised) -> bool:
+    # The script's last line calls its main function, and has moved.
+    callees = [frame.function for each in (one, other) for frame in each.frames[-2:-1]]
+    return callees == ["main", "main"] and one.frames[-1].line != other.frames[-1].line
