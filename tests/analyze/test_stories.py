@@ -7,7 +7,6 @@ import pprint
 import random
 import re
 import shutil
-import subprocess
 import sys
 import textwrap
 
@@ -198,28 +197,6 @@ def test_the_verdict_says_where_it_comes_from_and_how_far_the_job_had_come(box):
     shown = box.gpuwatch("analyze", "-", input=log).stdout
     assert "input:13; the job had come to epoch 2 of 8, step 40, 2026-01-02 03:04:04" in shown
     assert "lines 1-5: a process raised KeyError: 3" in shown
-
-
-@pytest.mark.parametrize("ranks", [4, 16])
-def test_ranks_that_write_over_each_other_are_one_failure(box, on, ranks):
-    script = f"""
-        import os, time
-        go = time.time() + 0.2
-        for _ in range({ranks - 1}):
-            if not os.fork():
-                break
-        def train():
-            time.sleep(max(0, go - time.time()))
-            return total_steps
-        train()
-    """
-    (box.directory / "t.py").write_text(textwrap.dedent(script))
-    for _ in range(5):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        output = box.start([sys.executable, "-u", "t.py"], **pipes).communicate()[0]
-        incident, *more = on(output)["incidents"]
-        assert not more, output
-        assert incident["summary"].endswith("NameError: name 'total_steps' is not defined"), output
 
 
 @pytest.mark.parametrize("width", [80, 100, 132])
@@ -453,3 +430,20 @@ IN_A_CONTAINER = (
 )
 def test_why_a_gpu_ran_out_of_memory(on, error, words):
     assert words in said(on(raised(error)))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_tracebacks_that_are_mixed_at_any_write(on, seed):
+    writes = ["Traceback (most recent call last):\n"]
+    for line, function, source in ((9, "<module>", "train()"), (7, "train", "return steps")):
+        writes += [f'  File "/job/t.py", line {line}, in {function}\n', "    ", source, "\n"]
+    writes += [*"    ^^^^\n"]
+    writes += ["NameError", ": ", "name 'steps' is not defined", "\n"]
+    rng = random.Random(seed)
+    ranks, log = [list(writes) for _ in range(rng.choice((2, 4, 8, 16)))], ""
+    while ranks := list(filter(None, ranks)):
+        own, burst = rng.choice(ranks), rng.choice((1, 1, 2, 5, 13))
+        log += "".join(own[:burst])
+        del own[:burst]
+    incident, *more = on(log)["incidents"]
+    assert not more and incident["summary"].endswith("NameError: name 'steps' is not defined"), log

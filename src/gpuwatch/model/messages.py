@@ -42,6 +42,7 @@ _ROLES: tuple[tuple[Role, re.Pattern[str]], ...] = (
             r"|DataLoader worker \(pid\(s\) [\d, ]+\) exited unexpectedly|by signal: Terminated"
             r"|Engine core initialization failed|Horovod detected that one or more processes"
             r"|WorkerProc initialization failed|Engine process failed to start"
+            r"|Worker failed with error .*please check the stack trace above"
             r"|^RuntimeError: (?:cancelled$|Pin memory thread exited)|Training failed due to worker"
         ),
     ),

@@ -72,7 +72,10 @@ class Aftermath:
 
     def _add_what_the_watch_knows(self) -> None:
         numbered = {rank.rank: rank for rank in self.ranks.values() if rank.rank is not None}
+        gave_up = observed.has_given_up(self.job)
         for failure in self.failures:
+            if gave_up and failure.raised and (worker := self.rank_of(failure)):
+                failure.rank, failure.confirmed = worker.rank, True
             if failure.pid is None and failure.rank in numbered:
                 failure.pid, failure.host = numbered[failure.rank].pid, numbered[failure.rank].host
             if (rank := self.rank_of(failure)) and (

@@ -4,8 +4,7 @@ import signal
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
+from gpuwatch.diagnosis.deaths.tangles import untangled
 from gpuwatch.diagnosis.story.signs import is_of_a_thread
 from gpuwatch.model import messages
 from gpuwatch.model.deaths import Failure, Observed, request_behind
@@ -93,7 +92,9 @@ def _fatal(
     for log in logs:
         ends = [log.lines, *(sign.line for sign in exits if sign.file == log.name)][:_RECENT]
         tests = log.of(FailedTest)
-        for raised in _distinct(log.of(Raised)):
+        logged = (each for each in log.of(Raised)[-_RECENT:] if each.logged)
+        relays = [r.line for r in logged if messages.role_of(r.error, r.message) == "relay"]
+        for raised in untangled(log.of(Raised)):
             on_gpu = messages.GPU_TROUBLE.search(raised.message) is not None
             last = any(0 <= end - raised.end < _NEAR_THE_END for end in ends)
             # Libraries' threads and finalisers often raise while a healthy job shuts down.
@@ -101,7 +102,9 @@ def _fatal(
             matters |= any(map(is_user_frame, raised.frames))
             if shows("hands_over_tensors", raised.frames[-1:]):
                 continue  # a loader's worker prints this when its rank has gone, and lives on
-            if raised.uncaught:
+            # A server logs the error that ends it, and then each of its parts passes the news on.
+            relayed = raised.logged and any(0 < line - raised.end < _SAME_REPORT for line in relays)
+            if raised.uncaught or (relayed and not raised.doubtful and not tests):
                 fatal.append(raised)
             elif raised.test or (tests and (not raised.rooted or raised.line > tests[0].line)):
                 continue  # the failed test explains it, and also the script that ran the tests
@@ -120,25 +123,6 @@ def _fatal(
         silent = [raised for raised in doubtful if not raised.doubtful]
         fatal += silent[-_RECENT:] or ([] if "timeout" in roles else doubtful[-1:])
     return fatal
-
-
-def _distinct(tracebacks: Sequence[Raised]) -> list[Raised]:
-    """Those that ran into each other all get the cleanest copy's words and frames."""
-    alike: dict[str, list[Raised]] = defaultdict(list)
-    for raised in (each for each in tracebacks if each.mixed):
-        alike[raised.error.rpartition(".")[2]].append(raised)
-    votes = Counter(raised.message for raised in tracebacks if raised.mixed and raised.message)
-    best = {
-        name: max(own, key=lambda r: (votes[r.message], bool(r.message), -len(r.message)))
-        for name, own in alike.items()
-    }
-
-    def cleaned(raised: Raised) -> Raised:
-        if (clean := best.get(raised.error.rpartition(".")[2])) is None or raised.rank is not None:
-            return raised
-        return replace(raised, error=clean.error, message=clean.message, frames=clean.frames)
-
-    return [cleaned(raised) for raised in tracebacks if raised.error or not best]
 
 
 def from_exception(raised: Raised) -> Failure:
@@ -249,7 +233,7 @@ def _claim(nameless: list[Failure], sign: Exit, errors: int) -> Failure | None:
         for failure in nameless[:_RECENT]
         if _fits(failure, sign)
         and (failure.role not in ("relay", "interrupt") or _is_the_command(sign))
-        and not (failure.raised and failure.role == "peer" and sign.code > 1)  # Python gives 1
+        and not (sign.code > 1 and _is_a_victims_traceback(failure))  # Python exits with 1
         and (failure.pid is None or sign.pid is None or "dataloader" in failure.forms)
         and (failure.sign.file != sign.file or failure.sign.line < sign.line)
     ]
@@ -266,6 +250,11 @@ def _claim(nameless: list[Failure], sign: Exit, errors: int) -> Failure | None:
         return None
     nameless.remove(candidates[0])
     return candidates[0]
+
+
+def _is_a_victims_traceback(failure: Failure) -> bool:
+    """One that breaks off is that of a rank which its launcher ended as it wrote."""
+    return failure.raised and (failure.role == "peer" or not failure.error)
 
 
 def _is_the_command(sign: Exit) -> bool:

@@ -79,7 +79,7 @@ def rank_deaths(job: JobState) -> list[Death]:
 
 
 def _is_abnormal(death: Death, job: JobState) -> bool:
-    if death.is_crash or death.out_of_memory or death.missed:
+    if death.is_crash or death.out_of_memory or death.missed or has_given_up(job):
         return True
     # People end their notebooks and scripts in all manner of ways, so a lone exit proves nothing.
     lone = job.bare or (job.world_size or len(job.ranks)) <= 1
@@ -105,10 +105,17 @@ def _died_of_an_exception(job: JobState, *, surely: bool) -> bool:
     )
 
 
+def has_given_up(job: JobState) -> bool:
+    """A server whose engine has failed ends all its parts in good order, and may exit with 0."""
+    serves = any(each.has_served for each in job.ranks) or bool(job.parents)
+    errors = (r for log in job.logs if serves for r in what_led_to_the_end(log).of(Raised))
+    return any(r.logged and role_of(r.error, r.message) == "relay" for r in errors)
+
+
 def _on_purpose(job: JobState, deaths: Sequence[Death]) -> bool:
     first = deaths[0]
     number = -(first.code or 0)
-    if first.out_of_memory or first.is_crash:
+    if first.out_of_memory or first.is_crash or has_given_up(job):
         return False
     if first.code == 1 and job.command.startswith(programs().exit_with_1):
         return not _names_a_cause(job)

@@ -52,7 +52,7 @@ def _rests(process: RankState, job: JobState) -> bool:
     if not _is_free(process) or frames.waits_for_requests(process.frames):
         return _is_free(process)
     duty = frames.duty_of(process.frames)
-    listens = any(link.for_requests for link in chains.own(process))
+    listens = any(link.for_requests for link in chains.own(process)) and could_come_to(process)
     return listens and (duty is None or duty.loop.may_listen) and not trains(job)
 
 

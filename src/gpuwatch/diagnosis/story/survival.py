@@ -45,6 +45,7 @@ class _Story:
         self.run, self.life = run, Life(run)
         self._starts = sorted(sign.line for sign in run.signs if not sign.harmless)
         self._ends = sorted(sign.line for sign in run.signs if signs.ends_a_process(sign))
+        self._fails = bool(self._ends) or any(map(signs.is_a_launchers_word, run.of(Raised)))
         self._limit_at = max((s.line for s in run.signs if signs.explains_itself(s)), default=0)
         self._causes = list(filter(signs.is_a_cause, run.signs[-_RECENT:]))
         self._causes += (
@@ -92,7 +93,7 @@ class _Story:
         if worked or caught or (handled and finished):
             return "survived"
         # Something caught it, and the program had more to say.
-        talks_on = not raised.rooted and self.run.lines - end > _TALKS_ON and not self._ends
+        talks_on = not raised.rooted and self.run.lines - end > _TALKS_ON and not self._fails
         early = talks_on and not life.worked_before(end) and not GPU_TROUBLE.search(raised.message)
         return "doubtful" if handled or finished or early else "stands"
 

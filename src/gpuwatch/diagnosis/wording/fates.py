@@ -10,6 +10,7 @@ from gpuwatch.diagnosis.deaths.fates import faulted_frames, label, overflowed
 from gpuwatch.diagnosis.wording.gpu_memory import shortage_in
 from gpuwatch.diagnosis.wording.phrases import Words
 from gpuwatch.model.deaths import Ending, Failure, Fate
+from gpuwatch.model.frames import shows
 from gpuwatch.model.jobs import MappedFile
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.logs import Exit
@@ -49,6 +50,11 @@ def words_for(fate: Fate, aftermath: Aftermath, *, several: bool) -> Words:
         case Ending.RAISED if shortage := shortage_in(failure.message):
             name = failure.error.rpartition(".")[2]
             return Words(f"raised {name}: {shortage.text}", shortage.advice)
+        case Ending.RAISED if shows("hands_over_tensors", failure.python):
+            return Words(
+                f"lost a DataLoader worker as that handed over a batch ({error_line(failure)})",
+                "The worker was killed or crashed. See dmesg for an OOM kill.",
+            )
         case Ending.RAISED:
             uncaught = "The exception was not caught." + f" See {fate.frame}." * bool(fate.frame)
             return Words(f"raised {error_line(failure)}", ADVICE.get(fate.kind, uncaught))

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -23,6 +24,7 @@ _GLUED_ERROR = re.compile(r"^[^A-Z:]{1,200}?([A-Z][A-Za-z]{2,40}Error): (.*)")
 _MIXED_ERROR = re.compile(
     r"(?:^|(?<=[)\]^~]))((?:[a-z_]\w*\.)*[A-Z][A-Za-z]{0,60}?(?:Error|Exception))\1*(?=:|$| {4})"
 )
+_NEXT_TRACEBACK = re.compile(r'Traceback \(most recent|  File "| {4}')
 _SURELY_ERROR = re.compile(
     r"(?:Error|Exception|Interrupt|Exit|Group|StopIteration|\.error|\.timeout)(?:\(\w+\))?$"
 )
@@ -67,6 +69,7 @@ class _Block:
     after: int | None = None  # lines seen since it ended
     warned: bool = False  # the line before it is a warning, or less
     chained: bool = False
+    sources: set[str] = field(default_factory=set)  # the lines of code that it quotes, if mixed
     cell: str | None = None  # the error that heads IPython's traceback, and ends it
 
 
@@ -105,6 +108,10 @@ class Tracebacks(Reader):
     def read(self, line: Line) -> None:
         text, block = line.text, self._open.get(line.speaker)
         if "Traceback (most" in text and (header := _HEADER.search(text)):
+            if block and block.after is None and _MIXED_ERROR.match(text):
+                block.raised.mixed = True  # another's header came before this one's line end
+                self._continue(line, block)
+                line, header = line._replace(text=header[0]), _HEADER.search(header[0]) or header
             self._begin(line, header, block)
         elif "-- Process " in text and (match := _SPAWNED.search(text)):
             self._spawned = int(match[1])
@@ -172,9 +179,10 @@ class Tracebacks(Reader):
         if block.cell is not None:
             self._continue_cell(line, block)
             return
-        if (text.startswith(('File "', "│ ")) or (block.interrupted and '  File "' in text)) and (
-            frame := python_frame(text)
-        ):
+        if (
+            text.startswith(('File "', "│ "))
+            or (block.interrupted and '  File "' in text and not _MIXED_ERROR.match(text))
+        ) and (frame := python_frame(text)):
             if len(block.frames) >= MAX_FRAMES:
                 del block.frames[MAX_FRAMES // 2]
             if not (block.raised.mixed and frame in block.frames):
@@ -182,8 +190,9 @@ class Tracebacks(Reader):
             block.indent, block.inside = indent if text[0] in "F│" else 2, True
             self.expect_more()
             return
+        block.raised.mixed |= '  File "' in text and _MIXED_ERROR.match(text) is not None
         if block.raised.mixed and (mixed := _MIXED_ERROR.search(text)):
-            self._end(line, block, mixed[1], _unmixed(text[mixed.end() :], mixed[1]))
+            self._end(line, block, mixed[1], _unmixed(text[mixed.end() :], mixed[1], block.sources))
             return
         deeper = indent > block.indent or text.startswith(("│", "╰"))
         match = _ERROR.match(text) if not deeper and (block.frames or ": " in text) else None
@@ -196,6 +205,8 @@ class Tracebacks(Reader):
             self._end(line, block, match[1], match[2] or "")
         elif text:
             block.inside = deeper
+            if deeper and block.raised.mixed and len(block.sources) < MAX_FRAMES and len(text) > 5:
+                block.sources.add(text)
             # A pipe can empty all of a buffered stdout between two lines of a traceback.
             block.interrupted += not deeper
             if block.interrupted < _BUFFERED:
@@ -315,9 +326,12 @@ class Tracebacks(Reader):
         return any(sign.line == block.raised.line for sign in self.log.signs[-8:])
 
 
-def _unmixed(message: str, error: str) -> str:
+def _unmixed(message: str, error: str, sources: Iterable[str] = ()) -> str:
     """One copy of what several processes wrote into each other."""
-    text = message.replace(f"{error}: ", "").replace(error, "").strip(": ")
+    text = _NEXT_TRACEBACK.split(message, 1)[0]
+    for other in (*sorted(sources, key=len, reverse=True), f"{error}: ", error):
+        text = text.replace(other, "")
+    text = text.strip(": ^~")
     period = (text + text).find(text, 1)
     return text[:period] if period > 3 else text
 

@@ -117,7 +117,8 @@ class TrackedJob:
             if not self.solo or (d.code or 0) < 0 or d.pid == self.root or d.collectives
         ]
         employers = filter(None, self.employers.values())
-        failures = [death for death in (*own, *others, *employers) if death.code != 0]
+        # A server can end its parts in good order after an error, which only its output shows.
+        failures = [d for d in (*own, *others, *employers) if d.code != 0 or self.server_parts]
         self.output.update(
             lambda: read() if self.root else self.stderr, failures, over=not self.live
         )

@@ -1,0 +1,47 @@
+"""Tracebacks that ranks with no prefix have written into each other."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpuwatch.model.logs import Raised
+
+
+def untangled(tracebacks: Sequence[Raised]) -> Sequence[Raised]:
+    """All copies of one kind of error get the words and the frames that most of them have."""
+    if not any(each.mixed for each in tracebacks):
+        return tracebacks
+    nameless = [each for each in tracebacks if each.speaker.rank is None and each.error]
+    names = sorted({_short_name(each) for each in nameless}, key=len)
+
+    def kind_of(raised: Raised) -> str:
+        """Another rank's words may run into the front of an error's name."""
+        return next(name for name in names if _short_name(raised).endswith(name))
+
+    alike: dict[str, list[Raised]] = defaultdict(list)
+    for raised in nameless:
+        alike[kind_of(raised)].append(raised)
+    cleaned: dict[int, Raised] = {}
+    for copies in alike.values():
+        if any(each.mixed for each in copies):
+            clean = _cleanest(copies)
+            cleaned |= {id(each): replace(each, **clean) for each in copies}
+    return [cleaned.get(id(each), each) for each in tracebacks if each.error or not cleaned]
+
+
+def _short_name(raised: Raised) -> str:
+    name = raised.error.rpartition(".")[2]
+    return name if name not in ("Error", "Exception") else f" {name}"
+
+
+def _cleanest(copies: Sequence[Raised]) -> dict[str, Any]:
+    messages = Counter(each.message for each in copies if each.message)
+    stacks = Counter((each.rooted, *each.frames) for each in copies if each.frames)
+    best = max(copies, key=lambda each: (each.rooted, stacks[each.rooted, *each.frames]))
+    return {
+        "error": min((each.error for each in copies), key=len),
+        "message": max(messages, key=lambda text: (messages[text], -len(text)), default=""),
+        "frames": best.frames,
+    }
