@@ -1,6 +1,6 @@
 """gpuwatch analyze on many dumps, beside torchfrtrace, and on a large log.
 
-python benchmarks/analyze.py [dumps] [scaling] [log] [line]
+python benchmarks/analyze.py [dumps] [scaling] [log] [jobs] [line]
 
 Times are those of the whole command. Memory is the peak sum of the resident sizes of its processes.
 """
@@ -28,6 +28,12 @@ Fatal Python error: Segmentation fault
 
 Current thread 0x00007f0000000000 (most recent call first):
   File "/job/train.py", line 15 in decode
+"""
+TRACEBACK = """\
+Traceback (most recent call last):
+  File "/job/train.py", line 40, in <module>
+    main()
+ValueError: label 1001
 """
 
 
@@ -153,6 +159,22 @@ def large_log(directory):
         row(name, f"{megabytes:.0f}", f"{megabytes / seconds:.1f}", f"{memory:.0f}")
 
 
+def many_jobs(directory):
+    """The cost of a file is the time for 2,000 of them less that for 1,000."""
+    row, rng = table("Each of a folder's logs", "ms"), random.Random(0)
+    for name, ending in (("50 steps", "Training completed\n"), ("and a traceback", TRACEBACK)):
+        times = []
+        for number in range(2000):
+            steps = "".join(training_line(rng) for _ in range(50))
+            (directory / f"slurm-{number}.out").write_text(steps + ending)
+            if number in (999, 1999):
+                command = [processes.GPUWATCH, "analyze", directory]
+                times.append(min(measure(command)[0] for _ in range(3)))
+        row(name, f"{times[1] - times[0]:.2f}")
+        for file in directory.iterdir():
+            file.unlink()
+
+
 def endless_line(directory):
     row, rng = table("A line of 300 MB", "Seconds to refuse it"), random.Random(0)
     for name, line in (("prose", prose_line), ("failures", failure)):
@@ -168,6 +190,7 @@ if __name__ == "__main__":
         "dumps": against_torchfrtrace,
         "scaling": scaling,
         "log": large_log,
+        "jobs": many_jobs,
         "line": endless_line,
     }
     for part in sys.argv[1:] or parts:

@@ -144,6 +144,8 @@ LINES = {
     "vllm_ray_worker_died": "RayWorkerProc rank=3 died unexpectedly, shutting down executor.",
     "sglang_child_died": "Subprocess detokenizer (pid=71) crashed with exit code -11. Triggering",
     "crash_under_run": "gpuwatch: CRITICAL  train.py crashed with SIGSEGV in decode",
+    "hydra_failed": "Set the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace.",
+    "hydra_config": "Could not override 'model.width'.",
     "bad_arguments": "train.py: error: argument --lr: expected one argument",
     "no_script": "python3: can't open file '/job/tran.py': [Errno 2] No such file or directory",
     "hydra_bad_termination": "=   KILLED BY SIGNAL: 11 (Segmentation fault)",

@@ -178,6 +178,13 @@ SUMMARY += "  rank      : 0 (local_rank: 0)\n  exitcode  : 1 (pid: 8)\n"
         (BAR[:900] + raised() + BAR[860:900] + "\n", "critical", "label 1001", 0),
         (raised() + raised("OSError: no model", "/job/test.py"), "critical", "label 1001", 0),
         # It can't be told.
+        (OPENING + steps() + raised() + BAR + OPENING + steps(), "unknown", "", 1),
+        (
+            steps() + raised("KeyboardInterrupt") + "hello\n" * 9 + "FATAL: no data\n",
+            "unknown",
+            "",
+            0,
+        ),
         ("Could not load it:\n" + raised(function="probe") + "other words\n" * 9, "unknown", "", 0),
         (raised() + steps() + FINISHED, "unknown", "", 0),
         (steps() + raised() + "evaluating\n" + BAR, "unknown", "", 1),

@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -70,6 +71,8 @@ def print_table(strikes):
     for part, words in (parts | {"wrong": "wrong culprit", "silent": "no alarm"}).items():
         number = sum(getattr(strike["score"], part) for strike in strikes)
         print(f"{words}: {number} of {len(strikes)} ({number / len(strikes):.0%})")
+    for words, number in Counter(s["log"] for s in strikes if "log" in s).most_common():
+        print(f"from the log of a fatal fault, {words}: {number}")
 
 
 def report(results):

@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,9 +20,11 @@ import psutil
 from support.driver import GIB, Driver, build_driver
 from support.processes import GPUWATCH, Sandbox, wait_for
 
+from gpuwatch.analyze.report import analyze
+from gpuwatch.config import Config
 from gpuwatch.incidents.store import Store
 from real.catalogue import FAULTS, HERE, PROGRAMS, STALL_AFTER, plan_of
-from real.scoring import Truth, is_alarm, score
+from real.scoring import Truth, is_alarm, score, score_log
 
 STRIKE, RELEASE = signal.SIGRTMIN + 5, signal.SIGRTMIN + 6
 PATIENCE = 7 * STALL_AFTER + 4  # seconds. Even a wait that could be work is a warning by then.
@@ -196,6 +199,10 @@ def struck(folder, seed):
             launch.release(results[-1]["truth"])
             if not launch.runs_on(20):
                 break  # the program did not survive being released
+        log = shutil.copy(launch.folder / "job.log", f"{folder}/at-the-end.log")
+    truth = results[-1]["truth"]
+    if FAULTS[truth["fault"]].fatal and not truth["harmless"]:
+        results[-1]["log"] = score_log(analyze([log], Config()), truth["fault"])
     return {"false_alarms": false_alarms, "strikes": results}
 
 

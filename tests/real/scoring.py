@@ -41,6 +41,15 @@ def is_known_miss(*kind):
     return any(fnmatchcase(", ".join(kind), pattern) for pattern in patterns)
 
 
+def score_log(report, fault):
+    """What `analyze` makes of the log of a program that a fault has ended."""
+    if not (lead := next(iter(report.incidents), None)):
+        return "no failure" if report.status == "ok" else "can't tell"
+    if FAULTS[fault].is_named_in(f"{lead.summary} {lead.advice}"):
+        return "the same cause"
+    return "another cause" if lead.signature else "can't tell"
+
+
 def score(finding, truth):
     if finding is None:
         return Score(True, True, True) if truth.harmless else Score(silent=True)

@@ -13,6 +13,7 @@ from gpuwatch.diagnosis.deaths.timeouts import expired_calls, find_timeout
 from gpuwatch.diagnosis.hangs.mismatch import passed_too_little
 from gpuwatch.diagnosis.hangs.patterns import is_a_call_too_many
 from gpuwatch.model.deaths import DeathCause, DeathVerdict, Ending, Failure, Fate
+from gpuwatch.model.frames import shows
 from gpuwatch.model.hangs import Cause, HangVerdict, Reason, Wait
 from gpuwatch.model.incidents import Severity
 from gpuwatch.model.jobs import HARDWARE_SIGNALS
@@ -210,6 +211,8 @@ def _last_resorts(aftermath: Aftermath) -> list[DeathVerdict]:
     relayed = aftermath.in_role("relay")
     if bereft := next((f for f in relayed if f.first and aftermath.rank_of(f)), None):
         return fates.own_failures(aftermath, [_killed_worker(aftermath, bereft) or bereft])
+    if bereft := next((f for f in relayed if shows("hands_over_tensors", f.python)), None):
+        return fates.own_failures(aftermath, [bereft])
     cut_off = [f for f in aftermath.in_role("own") if f.raised and not f.error and f.first]
     if (victims := aftermath.in_role("peer")) and not cut_off:
         return [_blameless(aftermath, victims, Kind.EXCEPTION, DeathCause.LOST_PEER)]

@@ -1,5 +1,6 @@
 """Signs of failure that no rule explains. With one of these, a log is not called healthy."""
 
+import math
 from collections.abc import Iterator
 
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
@@ -14,9 +15,12 @@ _LAST_WORDS = 3  # lines from the end, in which even a mild complaint counts
 
 def unexplained(aftermath: Aftermath) -> list[Suspect]:
     """The most telling, in the order of their lines."""
-    if _was_called_off(aftermath):
-        return []
     found = [each for log in aftermath.logs for each in (*_set_aside(log), *_at_the_end(log))]
+    if _was_called_off(aftermath):
+        # An interrupt explains the errors around it, but not those of whatever ran next.
+        ends = {f.sign.file: f.sign.last_line for f in aftermath.in_role("interrupt")}
+        found = [e for e in found if e.line > ends.get(e.file, math.inf) + _JUST_BEFORE]
+        found = [each for each in found if each.form != "shell"]
     distinct = {each.text[-80:]: each for each in reversed(found)}
     worst = sorted(distinct.values(), key=lambda each: (-each.gravity, each.line))[:_SHOWN]
     return sorted(worst, key=lambda each: (each.file, each.line))

@@ -42,7 +42,9 @@ def runs_of(log: Log) -> list[Run]:
             or habitual
             or _is_a_new_run(earlier, part, what is Landmark.REPEAT)
         ):
-            starts[line], earlier = what not in (Landmark.START, Landmark.REPEAT), []
+            by_work = what not in (Landmark.START, Landmark.REPEAT)
+            starts[line] = by_work or (what is Landmark.REPEAT and earlier[-1].others_work_on)
+            earlier = []
         earlier.append(part)
     spans = itertools.pairwise([*starts, log.lines + 1])
     return [Run(_between(whole, first, end), starts[first]) for first, end in spans]
@@ -99,6 +101,12 @@ class _Part:
         self.finishes = self.life.finished_after(0)
         self.is_stopped = bool(log.marked(*_STOPS))
         self.is_over = any(map(signs.ends_the_job, self.endings))
+
+    @property
+    def others_work_on(self) -> bool:
+        """After a process has ended. Then several share the log, and each prints its opening."""
+        ended = self.endings[-1].last_line if self.endings else self.log.lines
+        return not (self.is_over or self.is_stopped) and self.life.surely_went_on(ended)
 
     @functools.cached_property
     def ranks(self) -> set[int]:

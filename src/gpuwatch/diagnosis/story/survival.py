@@ -83,8 +83,10 @@ class _Story:
         if raised.rooted and not raised.logged:  # which is how Python prints one that it dies of
             if not worked:
                 return "stands" if not raised.retried else "survived" if finished else "doubtful"
-            if handled or life.surely_went_on(end) or (finished and life.reached_its_last_step):
+            if handled or (finished and life.reached_its_last_step):
                 return "survived"
+            if life.surely_went_on(end):  # which may be the work of other processes
+                return "doubtful" if life.worked_before(raised.line) else "survived"
             # Python writes a traceback at once, and a piped stdout only as it exits.
             return "doubtful" if finished or self._recurs(raised) else "stands"
         # A program may say that it has finished on its way out, and fail all the same.
