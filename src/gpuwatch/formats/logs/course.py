@@ -1,5 +1,6 @@
 """Marks the course of a job in the lines that are read: its work, its restarts and its trouble."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -7,7 +8,7 @@ from gpuwatch.formats.logs.base import Line, OpenLog
 from gpuwatch.formats.logs.sieve import outline
 from gpuwatch.formats.logs.suspects import suspect_in
 from gpuwatch.model import landmarks
-from gpuwatch.model.logs import Landmark, Mark
+from gpuwatch.model.logs import NOBODY, Landmark, Mark
 
 CUES = tuple(cue for entry in landmarks.table() for cue in entry.cues)
 _CUED = [entry for entry in landmarks.table() if entry.cues]
@@ -20,6 +21,7 @@ _ENOUGH = 8  # marks of work since the last error, after which no more need be l
 _AT_WORK = 4  # likewise, going back from the end
 _OPENING, _LETTERS = 10, 10  # the lines of a log's opening, and the letters that each needs
 _LEVEL = re.compile(r"\b(?:INFO|DEBUG)\b|\[[ID]\]")
+_LONG_NUMBERS = re.compile(r"\d\d+\b(?! [A-Z])")  # all but an HTTP status
 _UPTIME = re.compile(r"\[ *\d+\.\d+\]")
 _WORDS = re.compile(rb"[A-Za-z]")
 _NO_OPENING = re.compile(rb"^\s|%\||slurmstepd|srun: ")
@@ -30,7 +32,9 @@ def _openings(head: bytes) -> Iterator[tuple[int, bytes]]:
     for number, raw in enumerate(head.split(b"\n", _OPENING)[:_OPENING], 1):
         plain = len(raw) < _SEARCHED and not _NO_OPENING.search(raw)
         if plain and len(_WORDS.findall(raw)) >= _LETTERS:
-            yield number, raw
+            troubled, entry = _kind_of(_LONG_NUMBERS.sub("11", raw.decode(errors="replace")), "")
+            if not troubled and not (entry and entry.what in _WORK):
+                yield number, raw
 
 
 class Course:
@@ -50,12 +54,9 @@ class Course:
         return [raw for _, raw in lines]
 
     def _opens_again(self, raw: bytes, line: Line) -> bool:
-        """Only what came before the first error is an opening, and no loop's line is one."""
+        """Only what came before the first error is an opening."""
         first = self._opening.get(outline(raw), line.number)
-        if first >= line.number or any(sign.line <= first for sign in self._log.signs[:1]):
-            return False
-        looping = (e.pattern.search(line.text) for e in _SAMPLED if e.what in _WORK)
-        return not any(looping) and suspect_in(line) is None
+        return first < line.number and all(first < sign.line for sign in self._log.signs[:1])
 
     @property
     def knows_enough(self) -> bool:
@@ -70,22 +71,26 @@ class Course:
     def see(self, line: Line, raw: bytes = b"", *, cued: bool = False) -> None:
         self._catch_up()
         log, text = self._log, line.text[:_SEARCHED]
-        if self._opens_again(raw, line):
+        if (
+            raw
+            and self._opening
+            and Landmark.REPEAT not in self._said
+            and self._opens_again(raw, line)
+        ):
             self._add(Mark(line.number, Landmark.REPEAT))
         if not text or (line.indent >= 4 and not cued) or text.startswith('File "'):
             return None
-        for entry in _CUED if cued else ():
-            if entry.pattern.search(text):
-                return self._add(Mark(line.number, entry.what, text, clock=line.clock))
-        if suspect := suspect_in(line):
-            log.suspects.append(log.stamped(suspect, line))
+        if cued and (found := next((e for e in _CUED if e.pattern.search(text)), None)):
+            return self._add(Mark(line.number, found.what, text, clock=line.clock))
+        troubled, entry = _kind_of(_LONG_NUMBERS.sub("11", text), line.level)
+        if troubled and (suspect := suspect_in(line)):
+            suspect.speaker, suspect.file, suspect.line = line.speaker, log.name, line.number
+            log.suspects.append(suspect)
             del log.suspects[: -_MAX_SUSPECTS if len(log.suspects) > 2 * _MAX_SUSPECTS else 0]
-        if suspect and suspect.gravity > 1:
-            return None
-        for entry in _SAMPLED:
-            match = entry.pattern.search(text)
-            if match and not (entry.unless and entry.unless.search(text)):
-                return self._add(_mark(entry.what, line, match))
+            if suspect.gravity > 1:
+                return None
+        if entry and (match := entry.pattern.search(text)):
+            return self._add(_mark(entry.what, line, match))
         # Lines that differ only in their numbers come from a loop, whatever it is that they count.
         last, self._last_text = self._last_text, text
         looping = text != last and outline(text.encode()) == outline(last.encode())
@@ -119,6 +124,18 @@ class Course:
             self.see(line)
         self._log.marks.sort(key=lambda mark: mark.line)
         self._log.suspects.sort(key=lambda suspect: suspect.line)
+
+
+@functools.lru_cache(4096)
+def _kind_of(text: str, level: str) -> tuple[bool, landmarks.Entry | None]:
+    """Whether a line looks like trouble, and its landmark. A loop's lines all get one answer."""
+    suspect = suspect_in(Line(text, 0, NOBODY, level, "", 0, b""))
+    if suspect and suspect.gravity > 1:
+        return True, None
+    fitting = (e for e in _SAMPLED if e.pattern.search(text))
+    return bool(suspect), next(
+        (e for e in fitting if not (e.unless and e.unless.search(text))), None
+    )
 
 
 def _mark(what: Landmark, line: Line, match: re.Match[str]) -> Mark:

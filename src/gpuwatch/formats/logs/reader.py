@@ -35,8 +35,7 @@ _KINDS: tuple[type[Reader], ...] = (
 _CUES = Cues([*(kind.CUES for kind in _KINDS), course.CUES])
 _COURSE = 1 << len(_KINDS)
 _HEAD, _TAIL = 1 << 13, 1 << 17  # bytes
-# A log that has one of these near its top may begin inside a report, so all its first lines count.
-_INSIDE_A_REPORT = re.compile(rb'File \\?"|what\(\):|Error: |0x[0-9a-f]{4}|\x1b|^\{"')
+_INSIDE_A_REPORT = re.compile(rb'File \\?"|what\(\):|Error: |0x[0-9a-f]{4}')
 # A shell's trace of a command, or the name of a test that did not fail.
 _QUOTES = re.compile(
     r"^(?:\+{1,4}|\$) (?!Exception Group)|^(?:\[gw\d+\] \[ *\d+%\] )?(?:PASSED|SKIPPED|XFAIL) "
@@ -56,7 +55,7 @@ def read_log(log: OpenLog, blocks: Iterable[bytes]) -> None:
         for chunk in whole_lines(blocks, functools.partial(setattr, log, "passed_over")):
             if not tail:
                 sieve.watch_for(story.begin(chunk))
-                head = HEAD_LINES if _INSIDE_A_REPORT.search(chunk, 0, _HEAD) else 0
+                head = _lines_to_read_whole(chunk)
             tail = (tail + chunk[-_TAIL:])[-_TAIL:]
             yield chunk
 
@@ -94,6 +93,12 @@ def read_log(log: OpenLog, blocks: Iterable[bytes]) -> None:
         blank = tail[len(tail.rstrip()) :].count(b"\n") - 1
         log.lines = max(min(1, log.lines), log.lines - max(0, blank))
         story.finish(_last_lines(tail, log.lines, set(seen)))
+
+
+def _lines_to_read_whole(first_block: bytes) -> int:
+    """A log may begin inside a report, or with a bare error, and then no cue leads to it."""
+    top = first_block[:_HEAD].partition(b"Traceback (most recent")[0]
+    return HEAD_LINES if _INSIDE_A_REPORT.search(top) else 3 * (b"Error" in top)
 
 
 def _last_lines(tail: bytes, count: int, but: Collection[int]) -> Iterator[Line]:

@@ -9,8 +9,18 @@ _CUE = 48  # no cue is longer
 _VARYING = b"0123456789"
 # One pass of a pattern finds all the cues that hold a character which is rare in running text.
 # Each of the others takes a pass of its own, or shares one through a part that several have.
-_RARE = re.compile(rb"[A-Z(=`qxzk]")
-_SHARED = (b"ignal", b"termin", b" timeout, ", b"orld", b" memory", b"nterface f", b" device ")
+_RARE = re.compile(rb"[A-Z(=`<'qxzk]")
+_SHARED = (
+    b": error: ",
+    b"esum",
+    b"ignal",
+    b"termin",
+    b" timeout, ",
+    b"orld",
+    b" memory",
+    b"nterface f",
+    b" device ",
+)
 # The numbers that tell one process, or one way of ending, from another.
 _WHO = re.compile(rb"(?:ank|default|pid=|code|ignal|\n|\): |,)[ :=]{0,4}-?\d{1,7}(?![\d.,/-]|:\d)")
 _CROWDED = 64  # cued lines in one block
@@ -113,7 +123,9 @@ class Sieve:
     def _is_a_repeat(self, chunk: bytes, outlines: set[bytes], cues: Sequence[bytes]) -> bool:
         if sum(map(chunk.count, cues)) < _CROWDED:
             return False
-        said = outlines.union(_WHO.findall(chunk))
+        # A frame's line names no process that the first line of its report does not.
+        telling = (line for line in chunk.split(b"\n") if b'File "' not in line)
+        said = outlines.union(_WHO.findall(b"\n".join(set(telling))))
         if said <= self._seen:
             return True
         if len(self._seen) < _MAX_REMEMBERED:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 _TERMINALS = range(72, 241)  # their widths
 _MARGINS = (72, 76, 78, 80, 100, 120, 132)  # of programs that wrap at words
+_LONGEST_WORD = 70
 _JUDGED = 1 << 16  # bytes
 _DIGITS = re.compile(r"\d+")
 # A rule, a table or a bar is as wide as its terminal too.
@@ -55,6 +56,8 @@ class Unwrapper:
 
     def _goes_on(self, line: str, after: str) -> bool:
         room = (self._width or 0) - len(line)
+        if room > _LONGEST_WORD * self._at_words or line[:3] == after[:3]:
+            return False
         full = (
             room <= len(after.partition(" ")[0]) and after[:1] != " "
             if self._at_words
