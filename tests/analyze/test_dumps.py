@@ -245,9 +245,7 @@ def test_a_log_and_the_dumps_of_one_job_make_one_incident(tmp_path):
     assert report["incidents"][0]["first_failed_rank"] == 1
 
 
-@pytest.mark.parametrize(
-    ("failed", "expected"), [(2, ("network_error", [])), (1, ("stalled_rank", [2]))]
-)
+@pytest.mark.parametrize(("failed", "expected"), [(2, []), (1, [("stalled_rank", [2])])])
 def test_dumps_do_not_call_a_rank_stalled_that_a_known_cause_ended(tmp_path, failed, expected):
     lines = (
         "Traceback (most recent call last):",
@@ -256,7 +254,7 @@ def test_dumps_do_not_call_a_rank_stalled_that_a_known_cause_ended(tmp_path, fai
         "Got completion from peer 10.0.0.2<4> with status=12",
     )
     (tmp_path / "job.log").write_text("".join(f"[rank{failed}]: {line}\n" for line in lines))
-    assert answers(report_of(write(tmp_path, stalled()))) == [expected]
+    assert answers(report_of(write(tmp_path, stalled()))) == [("network_error", []), *expected]
 
 
 def test_a_pickle_can_call_nothing(tmp_path):

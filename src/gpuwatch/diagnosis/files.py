@@ -27,6 +27,7 @@ from gpuwatch.model.incidents import SEVERITY_ORDER, Finding
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.logs import GpuError, Log, Suspect
+from gpuwatch.model.messages import gist
 
 _WAITING = (Kind.COLLECTIVE_TIMEOUT, Kind.COLLECTIVE_MISMATCH, Kind.HANG, Kind.STARTUP_HANG)
 _EARLIER_RUNS = 10
@@ -102,14 +103,20 @@ def _told(
         lines = f"lines {run.log.first_line}-{run.log.lines}"
         before = Aftermath([run.log], lines)
         verdict = next(iter(diagnose_deaths(before)), None)
-        outcome = OUTCOMES[outcome_of(before.logs, cancelled=before.cancelled)]
-        said = death_finding(verdict, before).summary if verdict else f"{lines}: {outcome}"
+        unsure = [] if verdict else unexplained(before)
+        if verdict:
+            said, line = death_finding(verdict, before).summary, verdict.sign.line
+        elif unsure:
+            said, line = f"{lines}: {gist(unsure[-1].text)}", unsure[-1].line
+        else:
+            outcome = outcome_of(before.logs, cancelled=before.cancelled)
+            said, line = f"{lines}: {OUTCOMES[outcome]}", 0
         earlier.append(said)
         # Where work broke off and other work followed, that may be the next command of one script.
-        broke_off = verdict and Life(run.log).went_on(0) and following.guessed
-        if verdict and broke_off and following is longest[-1] and not finding:
+        broke_off = line and following.guessed and Life(run.log).went_on(0)
+        if broke_off and following is longest[-1] and not finding:
             text = f"{said}. The job went on to other work"
-            doubts.append(Suspect(gravity=3, text=text, file=run.log.name, line=verdict.sign.line))
+            doubts.append(Suspect(gravity=3, text=text, file=run.log.name, line=line))
     name = aftermath.name or os.path.basename(job.logs[0].name)
     ended = outcome_of(aftermath.logs, cancelled=aftermath.cancelled)
     return Told(job, name, aftermath.world_size, finding, ended, doubts, progress, earlier)
@@ -122,8 +129,9 @@ def _joined(told: DeathVerdict, dumped: HangVerdict) -> DeathVerdict | None:
     # A cause such as the network's or the disk's has no culprit, yet it explains the ranks' waits.
     caused = told.known is not None and told.known.known.role == "cause"
     if (caused or told.cause is DeathCause.ENDED_BY_SLURM) and told.kind not in _WAITING:
-        # A time limit only ends a hang that the dumps show, so it is told beside that.
-        return told if follows and told.severity == "critical" else None
+        # Where the dumps blame a rank that it did not end, their verdict is told beside it.
+        explained = dumped.blamed <= {failure.rank for failure in told.failures}
+        return told if follows and explained and told.severity == "critical" else None
     if told.kind in _WAITING or (not died and told.cause is not DeathCause.FAILED_TEST):
         knows_better = died and not dumped.blamed and dumped.reasons[0].kind is Kind.HANG
         return told if knows_better else told.explained_by(dumped)

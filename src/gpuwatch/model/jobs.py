@@ -137,6 +137,7 @@ class RankState(Struct, frozen=True):
     written_at: float | None = None  # its dump's file time, which a copy makes later
     # Once it has been quiet for a while: what it waits for, then what that one waits for.
     obstacles: tuple[Obstacle, ...] = ()
+    served_ago: float | None = None  # since a process that it waited for here was last at work
     thrown: Thrown | None = None
     shm_bytes: int | None = None
     adapters: tuple[str, ...] = ()  # the InfiniBand or RoCE devices that it has open

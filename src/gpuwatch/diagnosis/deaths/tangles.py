@@ -10,7 +10,7 @@ from gpuwatch.model.logs import Raised
 
 
 def untangled(tracebacks: Sequence[Raised]) -> Sequence[Raised]:
-    """All copies of one kind of error get the words and the frames that most of them have."""
+    """All copies of one kind of error get the words that most have, and the fullest stack."""
     if not any(each.mixed for each in tracebacks):
         return tracebacks
     nameless = [each for each in tracebacks if each.speaker.rank is None and each.error]
@@ -37,9 +37,8 @@ def _short_name(raised: Raised) -> str:
 
 
 def _cleanest(copies: Sequence[Raised]) -> dict[str, Any]:
-    messages = Counter(each.message for each in copies if each.message)
-    stacks = Counter((each.rooted, *each.frames) for each in copies if each.frames)
-    best = max(copies, key=lambda each: (each.rooted, stacks[each.rooted, *each.frames]))
+    messages = Counter(filter(None, (each.message.strip("^~ ") for each in copies)))
+    best = max(copies, key=lambda each: (each.rooted, len(each.frames)))
     return {
         "error": min((each.error for each in copies), key=len),
         "message": max(messages, key=lambda text: (messages[text], -len(text)), default=""),

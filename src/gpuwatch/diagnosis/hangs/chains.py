@@ -75,7 +75,7 @@ def spin_of(process: RankState) -> Obstacle | None:
 def holder_worked_ago(process: RankState) -> float | None:
     """Seconds since another program that it waits for, such as a server, was seen to work."""
     holders = (x.holder for x in process.obstacles if x.holder and x.kind not in WITHIN_PROGRAM)
-    ago = (0.0 if holder.working else holder.worked_ago for holder in holders)
+    ago = (process.served_ago, *(0.0 if each.working else each.worked_ago for each in holders))
     return min((seconds for seconds in ago if seconds is not None), default=None)
 
 

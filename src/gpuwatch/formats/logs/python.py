@@ -265,6 +265,11 @@ class Tracebacks(Reader):
         if (block.after <= 4 or text.startswith("/job:")) and continues(raised.message, text):
             raised.message = f"{raised.message} {text}"[:MAX_MESSAGE]
             return True
+        if raised.mixed and (late := _MIXED_ERROR.search(text)):
+            # The last lines of the other tracebacks, whose starts came before this one's.
+            block.raised = Raised(form="python", line=raised.line, mixed=True)
+            self._end(line, block, late[1], _unmixed(text[late.end() :], late[1], block.sources))
+            return True
         if raised.message.endswith("TorchScript interpreter."):
             # Its own listings follow, and then the error that it met.
             self.expect_more()
@@ -329,8 +334,9 @@ class Tracebacks(Reader):
 def _unmixed(message: str, error: str, sources: Iterable[str] = ()) -> str:
     """One copy of what several processes wrote into each other."""
     text = _NEXT_TRACEBACK.split(message, 1)[0]
-    for other in (*sorted(sources, key=len, reverse=True), f"{error}: ", error):
-        text = text.replace(other, "")
+    text = text.replace(f"{error}: ", "").replace(error, "")
+    for source in sorted(sources, key=len, reverse=True):
+        text = text if text.strip(": ") in source else text.replace(source, "")
     text = text.strip(": ^~")
     period = (text + text).find(text, 1)
     return text[:period] if period > 3 else text

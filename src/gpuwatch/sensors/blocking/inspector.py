@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from msgspec.structs import replace
 
 from gpuwatch.model.jobs import JobState, RankState
-from gpuwatch.model.obstacles import Blocker, Obstacle, Party, Thrown
+from gpuwatch.model.obstacles import WITHIN_PROGRAM, Blocker, Obstacle, Party, Thrown
 from gpuwatch.model.secrets import without_values
 from gpuwatch.model.stacks import user_frame
 from gpuwatch.sensors import fsdp
@@ -92,6 +92,7 @@ class _Looks:
         self._settled, self._has_optimizer = Unchanged(), False
         self._cpu: dict[int, tuple[float, float]] = {}  # by pid: when it was read, and seconds
         self._worked_at: dict[int, float] = {}
+        self._served_at: float | None = None
 
     def is_due(self, rank: RankState) -> bool:
         pause = min(max((self._at - self._settled.since) / 2, _AGAIN_AFTER[0]), _AGAIN_AFTER[1])
@@ -106,6 +107,7 @@ class _Looks:
         return replace(
             rank,
             obstacles=self._obstacles,
+            served_ago=self._served_at and time.monotonic() - self._served_at,
             thrown=self._thrown,
             collectives=entries,
             has_optimizer=self._has_optimizer,
@@ -128,6 +130,10 @@ class _Looks:
             if moved and not self._has_optimizer:
                 self._has_optimizer = _has_optimizer(lead)
         self._obstacles, self._thrown = tuple(obstacles), thrown
+        # As the answer arrives the rank waits for other things, and its wait for those is new.
+        others = (o for o in obstacles if o.kind not in WITHIN_PROGRAM and not o.presumed)
+        if any(each.holder and each.holder.working for each in others):
+            self._served_at = now
         self._settled.see((_place_of(rank), [(o.kind, o.target) for o in obstacles]), now)
         self._at, self._place = now, _place_of(rank)
 

@@ -12,6 +12,7 @@ from gpuwatch.model.secrets import without_secrets, without_values
 
 _AFTERWARDS = 5.0  # seconds after a failure in which more of its report may come
 _MARK, _OWN_FILES, _RECENT = 1000, 8, 200
+_OWN_LINE = re.compile(r"(?m)^gpuwatch: .*")
 _COMPLAINT = re.compile(r"(?i:out of memory|\bskipp?(ing|ed)\b.*\b(batch|step|update))|\bOOM\b")
 
 
@@ -65,7 +66,8 @@ def _parsed(text: str, number: int, writer: int | None = None) -> Log:
     # The readers' patterns take a while to compile, and a healthy job never needs them.
     from gpuwatch.formats.logs.reader import read_text
 
-    log = read_text(text, f"stderr {number}")
+    # The `run` of another rank may write its verdict into the same file.
+    log = read_text(_OWN_LINE.sub("", text), f"stderr {number}")
     for sign in log.of(Raised):
         sign.pid = sign.pid or writer
     return log
