@@ -226,7 +226,7 @@ def key_never_set(rank):
 def extra_group(rank):
     if rank == 0:
         dist.new_group([0])
-    dist.new_group([0, 1])
+    reduce(dist.new_group([0, 1]))
 
 
 def two_threads_share_a_group(rank):

@@ -142,7 +142,8 @@ class _Daemon:
 
     def _announce(self, incident: Incident) -> None:
         over, state = not incident.counts, standing(incident)
-        frame = next((f" at {c.frame}" for c in incident.culprits[:1] if c.frame), "")
+        places = (f" at {each.frame}" for each in incident.culprits[:1] if each.frame)
+        frame = next((place for place in places if place not in incident.summary), "")
         owner = f" user={incident.user}" if incident.user else ""
         text = f"{state.upper()} {incident.summary}{frame} kind={incident.kind}{owner}"
         level = logging.INFO if over else _LEVELS[incident.severity]

@@ -20,6 +20,7 @@ from gpuwatch.diagnosis.wording.trials import P2P_IS_BROKEN
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.runs import Run
 from gpuwatch.model.text import digest
+from gpuwatch.sensors.jobs.job import directory_of
 from gpuwatch.stress import catalogue
 from gpuwatch.stress.catalogue import Workload
 from gpuwatch.stress.devices import Devices, intruded
@@ -252,7 +253,7 @@ class Session:
         for finding in filter(None, (result.finding, *result.more)):
             scope = "node" if self._options.scheduled else "job"
             identity = f"{tally.workload} {tally.base.provoked} {scope} {finding.signature}"
-            key = "trial:" + digest(f"{identity} {finding.user} {finding.directory}", 8)
+            key = "trial:" + digest(f"{identity} {os.getuid()} {directory_of(os.getpid())}", 8)
             kind = Kind.HANG if finding.kind is Kind.SLOW_RANK else finding.kind
             incident = self._watcher.record(
                 replace(finding, key=key, kind=kind, scope=scope, severity="critical", event=True)

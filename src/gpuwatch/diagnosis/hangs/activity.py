@@ -74,7 +74,7 @@ def busy(rank: RankState, since: float) -> bool:
     if _only_spins(rank, since) or _is_in_spin(rank, samples):
         return False
     # On an overloaded machine a working rank may get little CPU, but it is always asking for it.
-    starved = len(samples) > 2 and 2 * sum(sample.runnable for sample in samples) > len(samples)
+    starved = 2 * sum(sample.runnable for sample in samples) > len(samples)
     return (
         starved
         or last.cpu - first.cpu > max(_BUSY_CPU * seconds, 0.025)

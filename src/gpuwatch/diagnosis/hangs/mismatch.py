@@ -151,9 +151,12 @@ def with_uneven_groups(reason: Reason, job: JobState) -> Reason:
         return reason
     making = {rank.call.makes for rank in job.live if rank.call and rank.call.makes}
     named: dict[str, set[frozenset[int]]] = defaultdict(set)
-    for name, ranks in making.union(*(rank.groups.items() for rank in job.live)):
+    for name, ranks in making.union(*(rank.groups.items() for rank in job.ranks)):
         named[name].add(frozenset(ranks))
     # Either one name stands for groups that overlap, or one group is being made under two names.
     overlap = any(sum(map(len, own)) > len(frozenset[int]().union(*own)) for own in named.values())
     uneven = overlap or len({ranks for _, ranks in making}) < len(making)
-    return reason._replace(cause=Cause.DIFFERENT_GROUPS) if uneven else reason
+    if not uneven:
+        return reason
+    # By chance a rank may get through its new_group, and then wait in the group's first call.
+    return reason._replace(kind=Kind.STARTUP_HANG, cause=Cause.DIFFERENT_GROUPS, ranks=[])

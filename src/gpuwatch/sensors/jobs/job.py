@@ -221,7 +221,7 @@ def describe(job: TrackedJob, pid: int, member: Member) -> None:
         job.user = user_name(effective if effective != real else real)
     except OSError:
         return
-    job.directory = directory_of(pid)
+    job.directory = directory_of(pid) or job.directory
     runs = list(filter(_is_run, procfs.ancestors(pid))) if job.root is None else []
     job.under_run, job.shares_store = bool(runs), any(map(_has_our_store, runs))
     if any(arguments):

@@ -259,10 +259,12 @@ class JobTracker:
         job = TrackedJob(job_id(first.stat), first.stat.name, "", None, root)
         if root is not None:
             job.output.secrets = self._followed[root].secrets
+            # Its ranks may have ended already, and they most likely ran where their command did.
+            command = next(each for each in self._jobs if each.solo and each.root == root)
+            job.directory = directory_of(pid) or command.directory
         if root is not None and root in self._had_ranks:
             job.output.skip(self._followed[root].stderr())
         if root is not None and (name := self._followed[root].name):
-            job.directory = directory_of(pid)
             job.name, job.command, job.user = (
                 name,
                 self._followed[root].command or name,
