@@ -414,31 +414,6 @@ def test_under_run_a_childs_failure_does_not_hide_the_jobs_own(box):
     assert "IndexError" in incident["summary"]
 
 
-OLD_OOM = (
-    "RuntimeError: CUDA out of memory. Tried to allocate 1.00 GiB (GPU 0; 31.75 GiB total "
-    "capacity; {} GiB already allocated; 100.00 MiB free; {} GiB reserved in total)"
-)
-IN_A_CONTAINER = (
-    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total "
-    "capacity of 79.10 GiB of which 1.00 GiB is free. Process 7731 has 78.00 GiB memory in use. Of "
-    "the allocated memory 76.00 GiB is allocated by PyTorch, and 1.00 GiB is reserved by PyTorch "
-    "but unallocated."
-)
-
-
-@pytest.mark.parametrize(
-    ("error", "words"),
-    [
-        (OLD_OOM.format("29.90", "30.20"), "needs more"),
-        (OLD_OOM.format("20.00", "30.20"), "fragmented"),
-        (OLD_OOM.format("4.00", "4.20"), "other processes held"),
-        (IN_A_CONTAINER, "needs more"),
-    ],
-)
-def test_why_a_gpu_ran_out_of_memory(on, error, words):
-    assert words in said(on(raised(error)))
-
-
 @pytest.mark.parametrize("seed", range(40))
 def test_tracebacks_that_are_mixed_at_any_write(on, seed):
     writes = ["Traceback (most recent call last):\n"]

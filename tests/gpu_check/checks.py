@@ -23,6 +23,18 @@ print((x @ x).sum().item(), flush=True)
 while True:
     (x @ x).sum().item()
 """
+_HOLDS = """
+import time, torch
+x = torch.empty(3 << 20, device="cuda")
+print(torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), flush=True)
+time.sleep(3600)
+"""
+_FAULTS = """
+import torch
+x = torch.zeros(4096, device="cuda")
+unmapped = torch._C._construct_storage_from_data_pointer(0x10000, x.device, 4 * len(x))
+x.set_(unmapped).add_(1).sum().item()
+"""
 
 
 class NotRunError(Exception):
@@ -50,6 +62,8 @@ def all_checks(bed, uuids):
     yield Check("Readings", "links", partial(_links, uuids), alone=True)
     yield Check("Readings", "traffic and shares", partial(_traffic, bed, uuids[0]), alone=True)
     yield Check("Readings", "a wedged process", partial(_wedge, bed), alone=True)
+    yield Check("Memory and faults", "torch's allocator", partial(_allocator, bed, uuids[0]))
+    yield Check("Memory and faults", "a fault's kernel", partial(_kernel, bed), alone=True)
     for workload in BUILT_IN:
         yield Check("Workloads", workload.name, partial(_workload, bed, workload.name), alone=True)
     for assumption in ASSUMPTIONS:
@@ -120,6 +134,24 @@ def _wedge(bed, box):
     summary = daemon.alarm()["summary"]
     assert "spins without work" in summary, summary
     return summary
+
+
+def _allocator(bed, uuid, box):
+    process = box.start([bed.python, "-c", _HOLDS], stdout=subprocess.PIPE)
+    theirs = [int(word) for word in process.stdout.readline().split()]
+    _, report = box.report("--once", "--stall-after", "1", "--pid", process.pid)
+    (memory,) = (m for job in report["jobs"] for row in job["ranks"] for m in row["memory"])
+    assert [memory["allocated_bytes"], memory["reserved_bytes"]] == theirs, f"{memory}, {theirs}"
+    assert memory["uuid"] in (None, uuid), f"{memory['uuid']} is not {uuid}"
+    return f"{theirs[0]} bytes allocated and {theirs[1]} reserved, as torch says"
+
+
+def _kernel(bed, box):
+    done, report = box.run([bed.python, "-c", _FAULTS], "--gpu-core-dump")
+    assert [each["kind"] for each in report["incidents"]] == ["cuda_error"], done.stderr[-800:]
+    kernel = report["incidents"][0]["kernel"]
+    assert kernel, done.stderr[-800:]
+    return kernel
 
 
 def _keep_busy(bed, box, code=_BUSY):

@@ -14,15 +14,20 @@ MIB = 1 << 20
 
 
 def test_a_real_process_that_leaks_host_memory(box):
-    code = "import time\nkept = []\nfor _ in range(999): kept += [b'x' * 2**21]; time.sleep(0.02)"
+    (box.directory / "train.py").write_text(
+        "import time\nkept = []\nfor step in range(999):\n"
+        "    kept.append(b'x' * (2**21 + step))\n    time.sleep(0.02)"
+    )
     # A short stall_after shortens the leak window too.
-    command = [sys.executable, "-c", code]
+    command = [sys.executable, "train.py"]
     process = box.start(
         [BIN / "gpuwatch", "run", "--stall-after", "0.5", *command],
         stderr=subprocess.PIPE,
         text=True,
     )
-    assert "a minute of host memory, which runs out in" in process.stderr.readline()
+    said = process.stderr.readline()
+    assert "a minute of host memory, which runs out in" in said
+    assert "`kept` in train.py:4 gains one buffer a step" in said
     (incident,) = box.report("incidents")[1]["incidents"]
     assert (
         incident["kind"] == "memory_leak"

@@ -114,6 +114,7 @@ def test_a_jobs_own_secrets_are_known_by_their_values():
 def test_every_part_of_a_report_or_a_snapshot_that_holds_text_is_masked():
     """Except for those whose text comes from the driver, the kernel, torch or gpuwatch itself."""
     trusted = {"Report", "Snapshot", "Gpu", "MigInstance", "Port", "Trend", "Trail", "Rate"}
+    trusted |= {"TorchMemory"}
     trusted |= {"Culprit", "RankPace", "CallShape", "Group", "StackCall", "Rank"}
     seen, unmasked = set(), set()
     waiting = list(msgspec.inspect.multi_type_info([Report, Snapshot]))

@@ -3,8 +3,10 @@
  * Its state is the file $STAND_IN_NVML, one "key value" per line, read again whenever it changes.
  * A key is "name" or "GPU.name". "fail" and "fail-NAME" hold an NVML error code for every call or
  * for one; -1 blocks until the file changes, -2 also ignores SIGTERM, and -3 segfaults.
+ * With $STANDIN_LEDGER, the processes and their memory are those of the stand-in for CUDA.
  * With -DOLD_DRIVER the functions of later drivers are left out.
  */
+#include <dirent.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdint.h>
@@ -54,6 +56,29 @@ static int failure(int gpu, const char *name) {
   }
 }
 
+struct process { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; };
+
+static unsigned from_ledger(int gpu, struct process *out, unsigned room) {
+  DIR *folder = opendir(getenv("STANDIN_LEDGER"));
+  unsigned count = 0, pid, device;
+  for (struct dirent *entry; count < room && (entry = readdir(folder));) {
+    if (sscanf(entry->d_name, "%u.%u", &device, &pid) != 2 || device != gpu || kill(pid, 0)) continue;
+    FILE *file = fdopen(openat(dirfd(folder), entry->d_name, O_RDONLY), "r");
+    out[count] = (struct process){pid, 0, -1, -1};
+    count += fscanf(file, "%llu", &out[count].memory) == 1;
+    fclose(file);
+  }
+  closedir(folder);
+  return count;
+}
+
+static u64 used(int gpu) {
+  struct process all[64];
+  u64 sum = value(gpu, "used", 0);
+  for (int left = getenv("STANDIN_LEDGER") ? from_ledger(gpu, all, 64) : 0; left--;) sum += all[left].memory;
+  return sum;
+}
+
 #define CALL(name) \
   int gpu = gpu_of(handle), code = failure(gpu, name); \
   if (code) return code
@@ -99,7 +124,7 @@ int nvmlDeviceGetPciInfo_v3(void *handle, char *out) {
 int nvmlDeviceGetMemoryInfo(void *handle, u64 *out) {
   CALL("memory");
   out[0] = value(gpu, "total", 80LL << 30);
-  out[2] = value(gpu, "used", 0) + (512 << 20); /* this version counts what the driver reserves */
+  out[2] = used(gpu) + (512 << 20); /* this version counts what the driver reserves */
   out[1] = out[0] - out[2];
   return 0;
 }
@@ -148,9 +173,14 @@ READING(EnforcedPowerLimit, unsigned, "power_limit", 700000)
 READING(ComputeMode, int, "mode", 0)
 READING(CurrentClocksThrottleReasons, u64, "throttle", 0)
 
-struct process { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; };
 static int list(void *handle, const char *name, unsigned *count, struct process *out) {
   CALL(name);
+  if (getenv("STANDIN_LEDGER") && !strcmp(name, "processes")) {
+    struct process all[64];
+    unsigned room = *count;
+    if ((*count = from_ledger(gpu, all, 64)) > room) return TOO_SMALL;
+    return memcpy(out, all, *count * sizeof *all), 0;
+  }
   const char *text = find(gpu, "", name); /* "pid:bytes,", repeated */
   unsigned room = *count, pid;
   long long memory;
@@ -162,6 +192,22 @@ static int list(void *handle, const char *name, unsigned *count, struct process 
 int nvmlDeviceGetComputeRunningProcesses_v2(void *handle, unsigned *count, struct process *out) {
   return list(handle, "processes", count, out);
 }
+
+/* torch lists a GPU's processes in its out-of-memory error, through these older calls. */
+int nvmlInit_v2(void) { return 0; }
+int nvmlDeviceGetHandleByPciBusId_v2(const char *address, void **out) {
+  return nvmlDeviceGetHandleByIndex_v2(strtol(strchr(address, ':') + 1, NULL, 16) - 0x10, out);
+}
+int nvmlDeviceGetComputeRunningProcesses(void *handle, unsigned *count, u64 (*out)[2]) {
+  struct process all[64];
+  unsigned room = *count;
+  *count = 64, list(handle, "processes", count, all);
+  for (unsigned n = 0; n < *count && n < room; n++) out[n][0] = all[n].pid, out[n][1] = all[n].memory;
+  return *count > room ? TOO_SMALL : 0;
+}
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
+int nvmlSystemGetCudaDriverVersion_v2(int *out) { return *out = 13000, 0; }
 
 /* The first process has all of the utilisation. */
 struct sample { unsigned pid; u64 time; unsigned sm, memory, encoder, decoder; };
@@ -217,7 +263,7 @@ int nvmlDeviceGetFieldValues(void *handle, int count, struct field *out) {
 }
 int nvmlDeviceGetMemoryInfo_v2(void *handle, u64 *out) {
   CALL("memory");
-  out[1] = value(gpu, "total", 80LL << 30), out[2] = 512 << 20, out[4] = value(gpu, "used", 0);
+  out[1] = value(gpu, "total", 80LL << 30), out[2] = 512 << 20, out[4] = used(gpu);
   out[3] = out[1] - out[2] - out[4];
   return 0;
 }

@@ -28,9 +28,11 @@ def gpu_check(box, bed, driver):
 
 
 def test_it_writes_down_each_kind_of_check(gpu_check):
-    status, page = gpu_check("nvidia-smi", "hung GPU", "small send", "wrong_size", "ucx")
+    status, page = gpu_check(
+        "nvidia-smi", "hung GPU", "small send", "wrong_size", "ucx", "allocator"
+    )
     assert status == 0, page
-    assert "4 passed, 0 failed, 0 differs, 1 skipped" in page
+    assert "5 passed, 0 failed, 0 differs, 1 skipped" in page
     assert "| hung GPU | passed | 0% busy, 0% memory, 72 W |" in page
     assert "| wrong_size | passed | rank 2 passed a different size to all_reduce |" in page
     assert "| ucx-allgather | skipped |" in page

@@ -11,14 +11,19 @@ from support.reports import row
 
 from gpuwatch.cli.output import as_json
 from gpuwatch.diagnosis.overview import overview
+from gpuwatch.model.gpus import Gpu, GpuProcess
 from gpuwatch.model.hangs import HangSettings
+from gpuwatch.model.history import History
 from gpuwatch.model.incidents import Culprit
+from gpuwatch.model.memory import TorchMemory
 from gpuwatch.present.incidents import brief, detail
 from gpuwatch.present.markdown import incident_markdown
 from gpuwatch.present.stacks import grouped
+from gpuwatch.tui.draw.memory import memory_rows
 from gpuwatch.tui.draw.strip import collective_strip
 from gpuwatch.tui.draw.text import Span, fit, length, wrapped
 from gpuwatch.tui.draw.waits import wait_picture
+from gpuwatch.tui.scene import Scene
 
 
 def text_of(rows):
@@ -137,3 +142,14 @@ def test_a_jobs_text_is_not_markdown():
     text = incident_markdown(crash)
     assert text.startswith(r"# CRITICAL: \[a\](b) \<img\> \@ada \_\_init\_\_ a_b")
     assert "````text\n```\n# title\n````" in text
+
+
+def test_a_gpus_memory_is_split_into_its_parts():
+    held = TorchMemory(0, 20 << 30, 30 << 30, 25 << 30, failures=2, gpu=0)
+    job = reports.job("j", "train.py", [replace(reports.rank_state(0, 9), memory=(held,))])
+    processes = (GpuProcess(job.ranks[0].pid, 32 << 30), GpuProcess(7, 8 << 30))
+    gpu = Gpu(0, memory_used_bytes=40 << 30, memory_total_bytes=80 << 30, processes=processes)
+    scene = Scene(reports.report([job], gpus=(gpu,)), History())
+    _, title, bar, figures, _ = text_of(memory_rows(scene, job, 98, 12)).split("\n")
+    assert [bar.count(mark) for mark in "█▒▓■·"] == [20, 10, 2, 8, 40]
+    assert "cached 10.0G" in figures and "ran out 2 times" in title

@@ -160,6 +160,11 @@ def units(for_user: bool, output: Path | None) -> int:
 @click.option(
     "--kill-after", type=_time, help="Kill a hang that is not proved once it has lasted this long."
 )
+@click.option(
+    "--gpu-core-dump",
+    is_flag=True,
+    help="On a CUDA fault, have the driver name the kernel, write a small core dump and abort.",
+)
 @_no_trace
 @_stall_after
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -167,6 +172,7 @@ def run(
     report: Path | None,
     on_hang: str | None,
     kill_after: float | None,
+    gpu_core_dump: bool,
     no_trace: bool,
     stall_after: float | None,
     command: tuple[str, ...],
@@ -179,7 +185,7 @@ def run(
     kills = on_hang == "kill" or kill_after is not None
     rule = KillRule(kill_after, at_warning=stall_after is not None) if kills else None
     settings = _settings(stall_after, no_trace=no_trace)
-    return run_command(settings, command, report, rule)
+    return run_command(settings, command, report, rule, gpu_core_dump=gpu_core_dump)
 
 
 @cli.command(cls=_WithCommand)

@@ -37,6 +37,13 @@ _FORWARDED = (*FOR_THE_JOB, signal.SIGTSTP, signal.SIGCONT)
 _WINDING_DOWN = 300.0  # seconds. A job that outlives a request to end by more has carried on.
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish")
 _NO_NATIVE = "crashes get faulthandler's Python frames only"
+# The driver then prints the fault and its kernel. Without the GPU's memory, a dump takes seconds.
+_GPU_CORE_DUMP = {
+    b"CUDA_ENABLE_COREDUMP_ON_EXCEPTION": b"1",
+    b"CUDA_COREDUMP_SHOW_PROGRESS": b"1",
+    b"CUDA_COREDUMP_GENERATION_FLAGS": b"skip_nonrelocated_elf_images,skip_global_memory,"
+    b"skip_shared_memory,skip_local_memory,skip_constbank_memory",
+}
 
 
 class KillRule(NamedTuple):
@@ -63,7 +70,12 @@ class KillRule(NamedTuple):
 
 
 def run_command(
-    settings: config.Config, command: Sequence[str], report_path: Path | None, kill: KillRule | None
+    settings: config.Config,
+    command: Sequence[str],
+    report_path: Path | None,
+    kill: KillRule | None,
+    *,
+    gpu_core_dump: bool,
 ) -> int:
     if report_path is not None:
         output.check_writable(report_path)
@@ -72,7 +84,7 @@ def run_command(
         _announce(incident, engine.why_unstored(incident))
 
     engine = Engine(settings, config.state_directory(), only_followed=True, announce=announce)
-    job = _Run(engine, command, kill)
+    job = _Run(engine, command, _environment(gpu_core_dump=gpu_core_dump), kill)
     try:
         code, report = job.to_the_end()
     finally:
@@ -102,18 +114,25 @@ def _announce(incident: Incident, unstored: str | None) -> None:
     output.show(lines, err=True)
 
 
-def _environment() -> dict[bytes, bytes]:
+def _environment(*, gpu_core_dump: bool) -> dict[bytes, bytes]:
     """As gpuwatch got it, before Python's start-up added to it."""
     items = Path("/proc/self/environ").read_bytes().split(b"\0")
     environment = dict(item.partition(b"=")[::2] for item in items if b"=" in item)
     if b"TORCH_NCCL_TRACE_BUFFER_SIZE" not in environment:
         environment.setdefault(b"TORCH_FR_BUFFER_SIZE", b"2000")  # off by default before 2.11
-    return environment
+    return _GPU_CORE_DUMP | environment if gpu_core_dump else environment
 
 
 class _Run:
-    def __init__(self, engine: Engine, command: Sequence[str], kill: KillRule | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        command: Sequence[str],
+        environment: dict[bytes, bytes],
+        kill: KillRule | None,
+    ) -> None:
         self._engine, self._command, self._rule = engine, command, kill
+        self._environment = environment
         self._suspended = threading.Event()
         self._received: dict[int, float] = {}  # when each signal last came
         self.killed = self.interrupted = False
@@ -129,7 +148,7 @@ class _Run:
             for number in _FORWARDED:
                 if signal.getsignal(number) is not signal.SIG_IGN:
                     signal.signal(number, lambda number, _: self._pass_on(supervision, number))
-            started = supervision.launch(command, _environment(), trace=trace, stderr_copy=copy)
+            started = supervision.launch(command, self._environment, trace=trace, stderr_copy=copy)
             if started.error or started.pid is None:
                 missing = started.error == errno.ENOENT
                 reason = "command not found" if missing else os.strerror(started.error or 0)

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from gpuwatch.diagnosis.hangs import activity, requests
 from gpuwatch.diagnosis.hangs.sampled import is_muted, is_suspended
 from gpuwatch.diagnosis.rows import rows as rows_of
@@ -55,12 +57,28 @@ def overview(
         job.user,
         job.world_size,
         state,
-        rows,
+        _with_memory(rows, job),
         round(max(rates), 1) if rates else None,
         round(max(0.0, now - max(newest)), 1) if newest else None,
         recent,
         muted=is_muted(job, settings),
         stuck=state == "hung" and finding is not None and _is_sure(finding),
+    )
+
+
+def _with_memory(rows: Sequence[RankRow], job: JobState) -> tuple[RankRow, ...]:
+    known = {rank.pid: rank.memory for rank in job.live if rank.memory}
+    return tuple(
+        replace(
+            row,
+            allocated_bytes=sum(each.allocated_bytes for each in memory),
+            reserved_bytes=sum(each.reserved_bytes for each in memory),
+            peak_allocated_bytes=sum(each.peak_allocated_bytes for each in memory),
+            memory=memory,
+        )
+        if (memory := known.get(row.pid or 0))
+        else row
+        for row in rows
     )
 
 

@@ -9,6 +9,7 @@ from gpuwatch.model.gpu_modes import draws_much, mode_of
 from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.machine import MachineState
+from gpuwatch.model.memory import TorchMemory, gpu_under
 
 _DRIVERS_OWN = 64 << 20  # bytes. Any process with a CUDA context holds more than this.
 
@@ -21,7 +22,7 @@ class RankDevices:
     def annotate(
         self, jobs: Sequence[JobState], machine: MachineState, now: float
     ) -> Sequence[JobState]:
-        if not machine.ports and not any(gpu.processes for gpu in machine.gpus):
+        if not (machine.ports or machine.allocators or any(gpu.processes for gpu in machine.gpus)):
             return jobs
         uses = ((p.memory_bytes or 0, p.pid, gpu) for gpu in machine.gpus for p in gpu.computing)
         visible = {use.pid for use in machine.processes}
@@ -50,11 +51,19 @@ class RankDevices:
             own = [rates[name] for name in adapters if users[name] == 1]
             traffic = sum(own) if own else None
             rank = replace(rank, adapters=adapters, traffic=traffic, gpu=gpus.get(rank.pid))
+            if rank.memory:
+                rank = replace(rank, memory=tuple(_placed(m, rank, machine) for m in rank.memory))
             return _with_mode(rank, self._modes.get(rank.pid), now)
 
         jobs = [replace(job, ranks=tuple(map(told, job.ranks))) for job in jobs]
         self._modes = {rank.pid: rank for job in jobs for rank in job.ranks}
         return jobs
+
+
+def _placed(memory: TorchMemory, rank: RankState, machine: MachineState) -> TorchMemory:
+    if (gpu := gpu_under(memory, rank.pid, machine.gpus)) is None:
+        return memory
+    return replace(memory, gpu=gpu.index, total_bytes=memory.total_bytes or gpu.memory_total_bytes)
 
 
 def _with_mode(rank: RankState, before: RankState | None, now: float) -> RankState:

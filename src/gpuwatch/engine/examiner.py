@@ -135,6 +135,7 @@ class Examiner:
         ruled_out = _WAITS if self._diagnosis.is_seen_to_run(job, now) else set()
         if job.solo or job.bare or self._is_trial(job):
             calm = job.bare and all(r.activity for r in job.live) and not undecided_waits(job)
+            calm &= not any(each.growing for rank in job.live for each in rank.memory)
             placed = self._placed(job, findings, settled, listed)
             return placed._replace(ruled_out=ruled_out, unhurried=calm)
         pace, straggler = self._paces.follow(job, now, self._config)

@@ -5,11 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
 from gpuwatch.capture.supervision import Supervision
 from gpuwatch.config import WatchConfig
 from gpuwatch.engine.diagnosed import Diagnosed
 from gpuwatch.model.jobs import Death, JobState
 from gpuwatch.model.machine import MachineState
+from gpuwatch.model.memory import MemoryPast
 from gpuwatch.model.report import Source
 from gpuwatch.model.stacks import ProcessStack
 from gpuwatch.sensors.jobs.tracker import Followed, JobTracker
@@ -98,9 +101,10 @@ class JobWatch:
             self._attach()
         return self._jobs
 
-    def diagnose(self, machine: MachineState) -> list[Diagnosed]:
+    def diagnose(self, machine: MachineState, past: Callable[[], MemoryPast]) -> list[Diagnosed]:
         """Of the last sample."""
-        found = self._examiner.diagnose(self._jobs, machine) if self._examiner else []
+        jobs = [replace(job, memory_past=past()) if job.all_deaths else job for job in self._jobs]
+        found = self._examiner.diagnose(jobs, machine) if self._examiner else []
         self._follow_gpus(machine, [each for each in found if not each.findings])
         return found
 

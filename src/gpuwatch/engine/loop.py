@@ -156,9 +156,9 @@ class Engine:
             jobs = self._jobs.sample(thawed=thawed)
             if not incidents.has_resumed and not self._only_followed:
                 self._machine.recall(incidents.resume(time.monotonic()))
-        state = sensor.sample(jobs, patient=patient)
+        state = sensor.sample(jobs, self._machine.rising, patient=patient)
         with self._lock:
-            now, diagnosed = time.monotonic(), self._jobs.diagnose(state)
+            now, diagnosed = time.monotonic(), self._jobs.diagnose(state, self._machine.memory_past)
             # The machine comes first, so that a job's trouble can cite its GPU's fault.
             for finding in self._machine.diagnose(state, now):
                 if not self._only_followed or self._concerns_us(finding, diagnosed):

@@ -1,5 +1,6 @@
 """The engine's part that is about the machine, and about its bearing on jobs."""
 
+import time
 from collections.abc import Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from gpuwatch.model.incidents import Finding, Incident
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.machine import MachineState
+from gpuwatch.model.memory import MemoryPast
 from gpuwatch.model.report import Source
 from gpuwatch.sensors.gpus.amd import AmdSensor
 from gpuwatch.sensors.gpus.nvidia import NvidiaSensor
@@ -40,6 +42,13 @@ class MachineWatch:
         self.state = state = self._diagnosis.named(state)
         verdicts = self._diagnosis.diagnose(state, now)
         return [machine_finding(verdict, state.host, state.source) for verdict in verdicts]
+
+    @property
+    def rising(self) -> set[int]:
+        return self._diagnosis.leaks.rising
+
+    def memory_past(self) -> MemoryPast:
+        return self._diagnosis.memory_past(time.monotonic())
 
     def recall(self, incidents: Iterable[Incident]) -> None:
         self._diagnosis.recall(incidents)

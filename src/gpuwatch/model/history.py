@@ -37,6 +37,9 @@ def _readings(report: Report) -> dict[Key, float | None]:
         found.update({**shares, (quantity, None): sum(known) / len(known) if known else None})
     found.update({("heat", gpu.index): gpu.temperature_celsius for gpu in report.gpus})
     found.update({("rate", job.id): job.collectives_per_second for job in report.jobs})
+    for job in report.jobs:
+        if held := [each.allocated_bytes for row in job.ranks for each in row.memory]:
+            found["allocated", job.id] = max(held) / 2**30
     return found
 
 
@@ -66,7 +69,8 @@ class History:
 
     def before(self, finding: Finding) -> tuple[Trend, ...]:
         wanted: list[tuple[str, str, float, Key]] = [
-            ("collectives", "/s", 1, ("rate", finding.job))
+            ("collectives", "/s", 1, ("rate", finding.job)),
+            ("torch's tensors", " GiB", 1, ("allocated", finding.job)),
         ]
         for gpu in finding.gpus[:_GPUS]:
             wanted += [

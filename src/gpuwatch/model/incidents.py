@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.kinds import Kind
+from gpuwatch.model.memory import TorchMemory
 from gpuwatch.model.secrets import Masked
 from gpuwatch.model.stacks import Frame, ProcessStack
 
@@ -50,6 +51,11 @@ class RankRow(Masked, frozen=True):
     waits_for: tuple[int, ...] = ()
     done: bool = False  # `op` is the last one that it finished, not one that it is in
     note: str | None = None
+    # In a Report's list of jobs: what torch's allocator holds on all devices, and on each.
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    peak_allocated_bytes: int | None = None
+    memory: tuple[TorchMemory, ...] = ()
 
 
 class ChainRow(Masked, frozen=True):
@@ -96,6 +102,7 @@ class Finding(Masked, frozen=True, kw_only=True):
     signal: str | None = None
     exit_status: int | None = None
     fault_address: str | None = None
+    kernel: str | None = None  # the GPU kernel in which a CUDA fault happened
     signature: str | None = None
     libraries: dict[str, str] = field(default_factory=dict)
     stderr: str | None = None

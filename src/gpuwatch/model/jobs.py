@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from gpuwatch.model.collectives import Collective
 from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.logs import Log
+from gpuwatch.model.memory import MemoryPast, TorchMemory
 from gpuwatch.model.obstacles import Blocker, Obstacle, Thrown
 from gpuwatch.model.pace import Arrivals
 from gpuwatch.model.stacks import Frame, ProcessStack, ThreadStack, user_frame
@@ -154,6 +155,7 @@ class RankState(Struct, frozen=True):
     has_optimizer: bool = False  # among its variables; looked for only once it is quiet
     stopped_alone: bool = False  # its parent runs on, so it is not part of a suspended session
     communicators: tuple[Communicator, ...] = ()
+    memory: tuple[TorchMemory, ...] = ()
 
     @property
     def frames(self) -> tuple[Frame, ...]:
@@ -251,6 +253,7 @@ class JobState(Struct, frozen=True):
     was_idle: bool = False  # it has waited for requests of late
     under_run: bool = False  # a `gpuwatch run` in another process started it
     shares_store: bool = False  # and that one writes to our store
+    memory_past: MemoryPast | None = None  # once one of its processes has ended
 
     @property
     def pids(self) -> set[int]:

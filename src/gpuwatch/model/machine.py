@@ -12,6 +12,7 @@ from gpuwatch.model.gpus import Gpu, GpuEvent
 from gpuwatch.model.incidents import Scope, Severity
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.links import LinkFault, Port
+from gpuwatch.model.memory import Container, TorchMemory
 from gpuwatch.model.report import Source
 
 
@@ -30,6 +31,7 @@ class ProcessUse(Struct, frozen=True):
     collectives: int | None = None  # that its job has made, if a recorder counts them
     orphaned: bool = False  # it is a rank or worker, and its launcher has gone
     adapters: tuple[str, ...] = ()  # the InfiniBand or RoCE devices that it has open
+    age: float | None = None  # seconds
 
 
 class SharedMemory(Struct, frozen=True):
@@ -78,6 +80,8 @@ class MachineState(Struct, frozen=True):
     usage: HostUsage = HostUsage()
     sees_kernel_log: bool = False
     driver_released: bool = False  # for a reset or an upgrade
+    allocators: dict[int, tuple[TorchMemory, ...]] = {}  # by pid
+    growing: dict[int, tuple[Container, ...]] = {}  # by pid, of those whose memory is rising
 
 
 class Trouble(Enum):
@@ -116,6 +120,8 @@ class MachineVerdict(Struct, frozen=True):
     total: int = 0
     bytes_per_second: float = 0.0
     seconds_left: float = 0.0
+    container: Container | None = None  # that holds what leaks
+    outside_torch: bool = False
     port: Port | None = None
     link_faults: Sequence[LinkFault] = ()  # the worst is first
     window: float = 0.0  # the seconds of readings that it takes to find

@@ -159,6 +159,7 @@ def facts(incident: Incident) -> dict[str, str]:
         "runs out in": full is not None and not incident.resolved_at and duration(full),
         "signal": incident.signal,
         "fault address": incident.fault_address,
+        "kernel": incident.kernel,
         "exit status": incident.exit_status,
         "signature": incident.signature,
         "kernel log": incident.kernel_log,

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from gpuwatch.sensors.gpus.nvidia import NvidiaSensor
 from gpuwatch.sensors.gpus.reading import GpuReading
 from gpuwatch.sensors.host import HostSensor
 from gpuwatch.sensors.kernel_log import KernelLog
+from gpuwatch.sensors.memory.growth import GrowthSensor
 from gpuwatch.sensors.ports import PortSensor
 from gpuwatch.sensors.processes import Membership, ProcessSensor
 from gpuwatch.system import procfs
@@ -28,6 +29,7 @@ class MachineSensor:
         self._host, self._nvidia, self._amd, self._log = host, nvidia, amd, log
         self._ports, self._usage = PortSensor(), HostSensor()
         self._processes = ProcessSensor(self._ports.adapters_of)
+        self._growth = GrowthSensor()
         self._logged_at: dict[int | None, float] = {}  # by Xid
         self.seconds: dict[str, float] = {}  # that each source's last reading took
 
@@ -38,7 +40,8 @@ class MachineSensor:
         """Start the driver's reading, which is then taken while the jobs are sampled."""
         self._nvidia.ask()
 
-    def sample(self, jobs: Sequence[JobState], *, patient: bool) -> MachineState:
+    def sample(self, jobs: Sequence[JobState], rising: Set[int], *, patient: bool) -> MachineState:
+        """`rising` are the processes in which to look for containers that grow."""
         settings = self._nvidia.settings
         self._ports.sample(settings.slow_period)
         reading = _combined(self._nvidia.read(patient=patient), self._amd.read())
@@ -75,6 +78,8 @@ class MachineSensor:
             self._usage.read(),
             self._log.source.state == "ok",
             self._nvidia.released,
+            {rank.pid: rank.memory for job in jobs for rank in job.live if rank.memory},
+            self._growth.sample(rising),
         )
 
     def _unlogged(self, events: Sequence[GpuEvent], logged: Sequence[GpuEvent]) -> list[GpuEvent]:

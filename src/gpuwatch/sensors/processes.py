@@ -174,6 +174,7 @@ def _measure(known: _Known, stat: procfs.Stat, member: Membership, room: int) ->
         private_bytes=resident - shared,
         room_bytes=room,
         collectives=collectives,
+        age=stat.age,
     )
     with contextlib.suppress(OSError):
         io = procfs.fields(f"/proc/{stat.pid}/io")

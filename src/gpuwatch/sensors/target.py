@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from gpuwatch.model.stacks import ThreadStack
 from gpuwatch.sensors.cpython import interpreter
+from gpuwatch.sensors.memory.allocator import Allocator
 from gpuwatch.sensors.recorder.recorders import CPU_LIBRARY, Recorders
 from gpuwatch.system import elf, procfs
 from gpuwatch.system.memory import Memory, UnreadableError
@@ -52,6 +53,7 @@ class Target:
         # A cycle would keep an ended process's descriptor and maps until a rare full collection.
         weak = weakref.proxy(self)
         self.recorders = Recorders(pid, self.memory, lambda: Target.environment(weak))
+        self.allocator = Allocator(pid, self.memory)
         self.waits: dict[range, str] = {}  # where torch's native wait functions are
         self._searched: set[str] = set()
         self._groups: tuple[object, list[Group]] = (None, [])

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from gpuwatch import __version__
 from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.progress import Measures
-from gpuwatch.model.report import EXIT_CODES
+from gpuwatch.model.report import EXIT_CODES, Job
 from gpuwatch.model.runs import Outcome
 
 HELP = {
@@ -52,6 +52,11 @@ HELP = {
     "rank_state": "1 for the state that the rank is in.",
     "rank_collectives_enqueued_total": "The number of the rank's last collective in a group.",
     "rank_collectives_completed_total": "The number up to which they have all finished.",
+    "rank_memory_allocated_bytes": "GPU memory in the rank's tensors.",
+    "rank_memory_reserved_bytes": "GPU memory that torch holds, in tensors or in its cache.",
+    "rank_memory_peak_allocated_bytes": "The most that has been in tensors at once.",
+    "rank_memory_retries_total": "How often torch had to empty its cache to serve a request.",
+    "rank_memory_failures_total": "Out-of-memory errors, caught or not.",
     "rank_wait_seconds": "How long the rank has waited in a group that it belongs to.",
 }
 Sample = tuple[str, dict[str, str], float | None]
@@ -152,6 +157,7 @@ def _jobs(measures: Measures) -> Iterator[Sample]:
         yield "job_progress_age_seconds", labels, job.seconds_since_progress
         yield "job_step_seconds", labels, job.step_seconds
         yield "job_lost_ratio", labels, job.pace.lost_share
+        yield from _memory(job, labels | {"host": measures.report.host})
         late = {rank.rank: rank.late_seconds for rank in job.pace.ranks}
         states = {row.rank: row.state for row in job.ranks}
         for rank in progress.ranks:
@@ -165,3 +171,17 @@ def _jobs(measures: Measures) -> Iterator[Sample]:
                 queue = own | {"group": done.group, "backend": done.backend}
                 yield "rank_collectives_enqueued_total", queue, done.enqueued
                 yield "rank_collectives_completed_total", queue, done.completed
+
+
+def _memory(job: Job, labels: dict[str, str]) -> Iterator[Sample]:
+    """Processes that are no ranks have the same labels, so theirs are added up."""
+    sums: Counter[tuple[str, str, str]] = Counter()
+    for row in job.ranks:
+        for memory in row.memory:
+            place = tuple("" if n is None else str(n) for n in (row.rank, memory.gpu))
+            for name in ("allocated_bytes", "reserved_bytes", "peak_allocated_bytes"):
+                sums[name, place[0], place[1]] += getattr(memory, name)
+            for name in ("retries", "failures"):
+                sums[f"{name}_total", place[0], place[1]] += getattr(memory, name)
+    for (name, rank, gpu), value in sums.items():
+        yield f"rank_memory_{name}", labels | {"rank": rank, "gpu": gpu}, value

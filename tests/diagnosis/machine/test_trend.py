@@ -19,7 +19,9 @@ def first_alarm(shape, seed, noise=8 * MIB, seconds=7200):
     source, trend, alarms = random.Random(seed), Trend(WINDOW, 0), []
     for now in range(0, seconds, 3):
         value = int(10 * GIB + shape(now) + source.gauss(0, noise))
-        if (growth := trend.update(now, value, 80 * GIB - value)) or alarms:
+        growth = trend.update(now, value, 80 * GIB - value)
+        growth = growth if growth and growth.steady and not growth.brief else None
+        if growth or alarms:
             alarms.append((now, growth))
     return (*alarms[0], any(growth is None for _, growth in alarms)) if alarms else None
 
@@ -72,3 +74,16 @@ def test_a_leak_is_found_with_its_rate_and_does_not_flap(seed, rate, extra):
         (70 * GIB - rate * MIB * at) / (rate * MIB), rel=0.35
     )
     assert rate < 12 or at < 2 * WINDOW
+
+
+@settings(max_examples=25)
+@given(seed=st.integers())
+def test_a_fast_leak_keeps_its_rate_when_a_low_point_is_missed(seed):
+    source, trend, rates = random.Random(seed), Trend(WINDOW, 0), []
+    missed = source.randrange(24, 60)
+    for now in range(80):
+        value = 60 * MIB * now + GIB * (0 <= now - missed < 2)
+        growth = trend.update(now, value, 8 * GIB - value)
+        if now > 20:
+            rates.append(growth.steady and growth.rate)
+    assert rates == pytest.approx([60 * MIB] * len(rates), rel=0.1)

@@ -1,5 +1,4 @@
-// The part of CUDA's runtime that torch calls: devices, streams, events, memory and graphs.
-// Device memory is host memory.
+// The part of CUDA's runtime that torch calls: devices, streams, events, copies and graphs.
 #include <cuda.h>
 
 #include <array>
@@ -38,7 +37,6 @@ struct CUgraphExec_st {
 namespace {
 
 constexpr int kDevices = 8;
-constexpr size_t kMemory = size_t{16} << 30;
 thread_local int current_device = 0;
 std::array<std::atomic<bool>, kDevices> in_use;
 
@@ -74,17 +72,18 @@ cudaError_t cudaSetDevice(int device) {
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char *text, int length, int device) {
-  std::snprintf(text, length, "0000:%02x:00.0", device + 1);
+  std::snprintf(text, length, "0000:%02x:00.0", device + 0x10);
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
   cudaDeviceProp gpu{};
   std::strcpy(gpu.name, "Stand-in GPU");
-  gpu.uuid.bytes[15] = device;
-  gpu.pciBusID = device + 1;
+  gpu.uuid.bytes[3] = device;  // as in the stand-in for NVML
+  gpu.pciBusID = device + 0x10;
   gpu.major = 9;
-  gpu.totalGlobalMem = kMemory;
+  size_t available;
+  cudaMemGetInfo(&available, &gpu.totalGlobalMem);
   gpu.multiProcessorCount = 8;
   gpu.warpSize = 32;
   gpu.sharedMemPerBlock = 49152;
@@ -176,27 +175,7 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
   return answer(milliseconds, elapsed.count());
 }
 
-// Memory
-
-cudaError_t cudaMalloc(void **memory, size_t bytes) {
-  constexpr size_t alignment = 512;
-  *memory = std::aligned_alloc(alignment, (bytes / alignment + 1) * alignment);
-  return *memory ? cudaSuccess : cudaErrorMemoryAllocation;
-}
-
-cudaError_t cudaFree(void *memory) {
-  if (memory) cudaDeviceSynchronize();
-  std::free(memory);
-  return cudaSuccess;
-}
-
-cudaError_t cudaHostAlloc(void **memory, size_t bytes, unsigned) { return cudaMalloc(memory, bytes); }
-cudaError_t cudaFreeHost(void *memory) { return cudaFree(memory); }
-
-cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
-  answer(available, kMemory);
-  return answer(total, kMemory);
-}
+// Copies
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const void *) {
   return answer(attributes, cudaPointerAttributes{});

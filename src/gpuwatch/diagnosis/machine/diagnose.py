@@ -5,12 +5,15 @@ from collections.abc import Collection, Hashable, Iterable
 from msgspec.structs import replace
 
 from gpuwatch.diagnosis.machine.hardware import HardwareDiagnosis
+from gpuwatch.diagnosis.machine.holders import Holders
+from gpuwatch.diagnosis.machine.leaks import LeakDiagnosis
 from gpuwatch.diagnosis.machine.links import LinkDiagnosis
 from gpuwatch.diagnosis.machine.memory import MemoryDiagnosis
 from gpuwatch.model.gpus import NO_READING, Gpu
 from gpuwatch.model.incidents import Finding
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.machine import MachineSettings, MachineState, MachineVerdict
+from gpuwatch.model.memory import MemoryPast
 
 _REMEMBER = 120.0  # seconds. A dead process, or a lost GPU's, is no longer listed by the driver.
 
@@ -19,6 +22,7 @@ class MachineDiagnosis:
     def __init__(self, settings: MachineSettings) -> None:
         self._hardware, self._links = HardwareDiagnosis(settings), LinkDiagnosis(settings)
         self._memory = MemoryDiagnosis(settings.sustained)
+        self.leaks, self._holders = LeakDiagnosis(settings.sustained), Holders()
         self._used: dict[tuple[int, str], float] = {}  # (pid, GPU) -> when it was last seen there
         self._ignored = settings.ignored_links
 
@@ -27,6 +31,7 @@ class MachineDiagnosis:
         self._hardware.configure(settings)
         self._links.configure(settings)
         self._memory.configure(settings.sustained)
+        self.leaks.sustained = settings.sustained
 
     def recall(self, incidents: Iterable[Finding]) -> None:
         """Takes back what an earlier watch knew of the devices that have open incidents."""
@@ -72,8 +77,13 @@ class MachineDiagnosis:
         self._used |= {
             (p.pid, gpu.identity): now for gpu in state.gpus for p in gpu.processes or ()
         }
-        parts = self._hardware, self._links, self._memory
-        return [verdict for part in parts for verdict in part.diagnose(state, now)]
+        self._holders.update(state, now)
+        faults = [*self._hardware.diagnose(state, now), *self._links.diagnose(state, now)]
+        leaks = self.leaks.diagnose(state, now)
+        return [*faults, *leaks, *self._memory.diagnose(state, now, leaks)]
+
+    def memory_past(self, now: float) -> MemoryPast:
+        return MemoryPast(self._holders.recent(now), self.leaks.rises)
 
     @property
     def undecided(self) -> set[Hashable]:

@@ -1,18 +1,14 @@
-"""Leaks, memory that is running out, and memory that nobody should be holding."""
+"""Memory that is running out, and memory that nobody should be holding."""
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from gpuwatch.diagnosis.machine.loading import Loading
 from gpuwatch.diagnosis.machine.persistence import Persistence
-from gpuwatch.diagnosis.machine.trend import Growth, Trend
 from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.machine import MachineState, MachineVerdict, ProcessUse, Trouble
 
-LEAK_WINDOW = 12  # times `sustained`
-_IMMINENT = 300.0  # seconds left at which a leak is critical
 _NEARLY_GONE = 0.9
 _SHM_FULL, _SHM_EASED = 0.9, 0.8
 
@@ -20,8 +16,6 @@ _SHM_FULL, _SHM_EASED = 0.9, 0.8
 class MemoryDiagnosis:
     def __init__(self, sustained: float) -> None:
         self._sustained = sustained
-        self._trends: dict[Hashable, Trend] = {}
-        self._loading = Loading()
         self._levels: dict[str, deque[tuple[float, int]]] = defaultdict(deque)
         self._pressed_until: dict[str, float] = {}
         self.full_shm: set[int] = set()
@@ -29,12 +23,12 @@ class MemoryDiagnosis:
         self.orphaned = Persistence(sustained / 2)  # a launcher's last ranks may still be exiting
 
     def configure(self, sustained: float) -> None:
-        """A process that is already followed keeps its leak window."""
         self._sustained = self.unowned.after = sustained
         self.orphaned.after = sustained / 2
 
-    def diagnose(self, state: MachineState, now: float) -> list[MachineVerdict]:
-        leaks = list(self._leaks(state, now))
+    def diagnose(
+        self, state: MachineState, now: float, leaks: Sequence[MachineVerdict]
+    ) -> list[MachineVerdict]:
         leaking = {gpu.identity for leak in leaks for gpu in leak.gpus}
         gpus = [
             gpu
@@ -42,7 +36,6 @@ class MemoryDiagnosis:
             if gpu.memory_total_bytes and gpu.memory_used_bytes is not None
         ]
         return [
-            *leaks,
             *(
                 f
                 for gpu in gpus
@@ -52,36 +45,6 @@ class MemoryDiagnosis:
             *self._orphans(state, now),
             *self._shared(state),
         ]
-
-    def _leaks(self, state: MachineState, now: float) -> Iterator[MachineVerdict]:
-        uses = {use.pid: use for use in state.processes}
-        series: list[tuple[ProcessUse, Gpu | None, int, int]] = [
-            (use, None, use.private_bytes, use.room_bytes)
-            for use in state.processes
-            if use.private_bytes is not None and use.room_bytes is not None
-        ]
-        for gpu in state.gpus:
-            for process in gpu.processes or ():
-                if process.memory_bytes is not None and gpu.memory_total_bytes:
-                    use = uses.get(process.pid) or ProcessUse(process.pid, 0, "a process elsewhere")
-                    room = max(
-                        0, gpu.memory_total_bytes - (gpu.memory_used_bytes or process.memory_bytes)
-                    )
-                    series.append((use, gpu, process.memory_bytes, room))
-        trends, found = {}, defaultdict(list)
-        self._loading.update(state, now, self._sustained)
-        for use, device, value, room in series:
-            key = use.pid, use.start, device and device.identity
-            trends[key] = self._trends.get(key) or Trend(LEAK_WINDOW * self._sustained, now)
-            loading = self._loading.explains(use.pid, on_host=device is None)
-            if growth := trends[key].update(now, value, room, loading=loading):
-                # The ranks of a job run the same code, and so have the same leak.
-                found[use.job or f"{use.pid}-{use.start}", device is None].append(
-                    (use, device, growth)
-                )
-        self._trends = dict(trends.items())
-        for (owner, on_host), members in found.items():
-            yield _leak(f"leak:{state.boot}:{owner}:{on_host}", members)
 
     def _pressure(self, state: MachineState, gpu: Gpu, now: float) -> MachineVerdict | None:
         used, total, levels = (
@@ -197,19 +160,3 @@ def _gap(gpu: Gpu) -> int:
     gap = (gpu.memory_used_bytes or 0) - sum(p.memory_bytes or 0 for p in gpu.processes)
     allowed = (gpu.memory_total_bytes or 0) * (0.5 if gpu.processes else 0.1)
     return gap if gap > max(allowed, 1 << 30) else 0
-
-
-def _leak(key: str, members: Sequence[tuple[ProcessUse, Gpu | None, Growth]]) -> MachineVerdict:
-    use, gpu, worst = min(members, key=lambda member: member[2].seconds_left)
-    # Processes on one host share its memory, so it runs out at their combined rate.
-    rate = sum(growth.rate for _, other, growth in members if other is gpu)
-    left = worst.seconds_left * worst.rate / rate
-    return MachineVerdict(
-        *(Trouble.LEAK, Kind.MEMORY_LEAK, key, "critical" if left < _IMMINENT else "warning"),
-        gpu=gpu,
-        gpus=tuple({g.identity: g for _, g, _ in members if g}.values()),
-        processes=[use, *(other for other, _, _ in members)],
-        bytes_per_second=rate,
-        seconds_left=left,
-        window=2 * worst.window,
-    )

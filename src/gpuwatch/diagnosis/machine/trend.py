@@ -6,69 +6,139 @@ not slowing (a warm-up's does), and it has passed the highest level before the w
 """
 
 from collections import deque
-from itertools import pairwise
+from itertools import combinations, pairwise
+from statistics import median
 from typing import NamedTuple
 
 PARTS = 8
-SCALES = (1, 5, 25)  # windows, as multiples of the shortest: a slow leak needs a long one
+# Windows, as multiples of the usual one. A slow leak needs a long one, and a fast leak a short one.
+SCALES = (1, 5, 25, 1 / 3, 1 / 12)
+_RISING = 3  # parts
 _LEAST_GROWTH = 32 << 20
 _HORIZON = 60  # windows. A trend says nothing about a time much further off than this.
+_STEPPING = 10  # a job's steps free at least this many times what a leak keeps
 
 
 class Growth(NamedTuple):
     rate: float  # bytes per second
     seconds_left: float
     window: float  # the seconds over which it was seen
+    lasted: float  # since it began to rise
+    steady: bool  # over a whole window, so that it has the shape of a leak
+    brief: bool  # that window is so short that loading a model can look the same
+    steps: bool  # the process frees far more than it keeps, so it is not just loading
+
+    @property
+    def grown(self) -> float:
+        return self.rate * self.lasted
+
+
+class _Part(NamedTuple):
+    start: float
+    lowest: int
+    freed: int
 
 
 class _Scale:
-    def __init__(self, window: float) -> None:
-        self.window = window
-        self._parts: deque[tuple[float, int, int]] = deque()  # its start, lowest and highest
-        self._earlier_peak = 0
-        self._leaking = False
+    def __init__(self, window: float, begins: float, *, brief: bool) -> None:
+        self._window, self._begins, self._brief = window, begins, brief
+        self._parts: deque[_Part] = deque(maxlen=PARTS)
+        self._open: _Part | None = None
+        self._earlier_peak, self._rising_since = 0, begins
+        self._growth: Growth | None = None
 
-    def add(self, now: float, value: int) -> None:
-        if self._parts and now - self._parts[-1][0] < self.window / PARTS:
-            start, low, high = self._parts[-1]
-            self._parts[-1] = start, min(low, value), max(high, value)
-            return
-        self._parts.append((now, value, value))
-        if len(self._parts) > PARTS + 1:
-            self._earlier_peak = max(self._earlier_peak, self._parts.popleft()[2])
-
-    def growth(self, room: int) -> Growth | None:
-        parts = list(self._parts)[:-1]  # the last is unfinished
-        if len(parts) < PARTS:
+    def update(self, now: float, reading: _Part, room: int) -> Growth | None:
+        if now < self._begins:
             return None
-        steps = [later[1] - earlier[1] for earlier, later in pairwise(parts)]
-        total, early, late = sum(steps), sum(steps[:3]), sum(steps[-3:])
-        rate = total / (parts[-1][0] - parts[0][0])
-        if self._leaking:  # harder to leave than to enter, so that it does not flap
-            self._leaking = total > _LEAST_GROWTH / 2 and late > total / 8
+        if (part := self._open) is not None and now - part.start < self._window / PARTS:
+            if reading.lowest < part.lowest:
+                self._open = part._replace(lowest=reading.lowest)
         else:
-            self._leaking = (
-                total > _LEAST_GROWTH
-                and min(steps) > total / len(steps) / 5
-                and late > 0.8 * early
-                and parts[-1][1] > self._earlier_peak
-                and room / rate < _HORIZON * self.window
-            )
-        return Growth(rate, room / rate, self.window) if self._leaking else None
+            self._open = reading
+            if part is not None:
+                self._close(part)
+                self._growth = self._judge(room)
+        growth = self._growth
+        return growth and growth._replace(
+            seconds_left=room / growth.rate, lasted=now - self._rising_since
+        )
+
+    def _close(self, part: _Part) -> None:
+        leaking = self._growth is not None and self._growth.steady
+        before = min((each.lowest for each in list(self._parts)[-2:]), default=part.lowest)
+        if part.lowest <= before and not leaking:
+            self._rising_since = part.start
+        if len(self._parts) == PARTS:
+            self._earlier_peak = max(self._earlier_peak, self._parts[0].lowest)
+        self._parts.append(part)
+
+    def _judge(self, room: int) -> Growth | None:
+        steady = self._is_steady(room)
+        parts = list(self._parts)[0 if steady else -_RISING - 1 :]
+        first, last = parts[0], parts[-1]
+        if not steady and (len(parts) <= _RISING or not _rises_evenly(_steps(parts))):
+            return None
+        grown, lasted = last.lowest - first.lowest, last.start - self._rising_since
+        rate = _slope(parts)
+        if not steady and (rate * lasted < _LEAST_GROWTH / 4 or not self._is_near(room, rate)):
+            return None
+        steps = last.freed - first.freed > _STEPPING * grown
+        return Growth(rate, room / rate, self._window, lasted, steady, self._brief, steps)
+
+    def _is_steady(self, room: int) -> bool:
+        if len(parts := list(self._parts)) < PARTS:
+            return False
+        steps = _steps(parts)
+        total, early, late = sum(steps), sum(steps[:3]), sum(steps[-3:])
+        if self._growth is not None and self._growth.steady:
+            # It is harder to leave than to enter, so that it does not flap.
+            rate = _slope(parts)
+            return rate * self._window > _LEAST_GROWTH / 2 and _slope(parts[-5:]) > 0.3 * rate
+        return (
+            total > _LEAST_GROWTH
+            and _rises_evenly(steps)
+            and late > 0.8 * early
+            and parts[-1].lowest - late > self._earlier_peak
+            and self._is_near(room, _slope(parts))
+        )
+
+    def _is_near(self, room: int, rate: float) -> bool:
+        return room / rate < _HORIZON * self._window
+
+
+def _steps(parts: list[_Part]) -> list[int]:
+    return [later.lowest - earlier.lowest for earlier, later in pairwise(parts)]
+
+
+def _slope(parts: list[_Part]) -> float:
+    """The median over all pairs, as the readings of one part may have missed its low point."""
+    pairs = combinations(parts, 2)
+    return median((b.lowest - a.lowest) / (b.start - a.start) for a, b in pairs)
+
+
+def _rises_evenly(steps: list[int]) -> bool:
+    return min(steps) > max(0, sum(steps) / len(steps) / 5)
+
+
+def _sureness(growth: Growth) -> tuple[bool, bool, float]:
+    return growth.steady, not growth.brief, growth.grown if growth.brief else -growth.window
 
 
 class Trend:
     def __init__(self, window: float, now: float) -> None:
-        self._scales = [_Scale(window * scale) for scale in SCALES]
-        self._warm_at = now + window / 2  # any program grows steadily as it starts
+        warm_at = now + window / 2  # any program grows steadily as it starts
+        self._scales = [
+            _Scale(window * scale, now if scale < 1 else warm_at, brief=scale < 1)
+            for scale in SCALES
+        ]
         self._last = self._loaded = 0
 
-    def update(self, now: float, value: int, room: int, *, loading: bool = False) -> Growth | None:
-        """What changes while the process is `loading` is left out of the trend."""
+    def update(
+        self, now: float, value: int, room: int, *, freed: int = 0, loading: bool = False
+    ) -> Growth | None:
+        """The surest growth in any window. What changes while `loading` is left out."""
         self._loaded += value - self._last if loading and self._last else 0
         self._last = value
-        if now < self._warm_at:
-            return None
-        for scale in self._scales:
-            scale.add(now, value - self._loaded)
-        return next(filter(None, [scale.growth(room) for scale in self._scales]), None)
+        reading = _Part(now, value - self._loaded, freed)
+        found = filter(None, [scale.update(now, reading, room) for scale in self._scales])
+        return max(found, key=_sureness, default=None)

@@ -84,6 +84,7 @@ def death_finding(verdict: DeathVerdict, aftermath: Aftermath, *, root: bool = T
         exit_status=code if code > 0 else None,
         fault_address=None if lead is None or lead.address is None else f"{lead.address:#x}",
         signature=fate.signature if fate else None,
+        kernel=verdict.known.facts.get("kernel") if verdict.known else None,
         libraries=death.libraries if death else {},
         stderr=without_secrets(output)[-_STDERR:] or None,
         kernel_log=lead.kernel_line if lead else None,
@@ -245,7 +246,10 @@ def _known(verdict: DeathVerdict, noted: Noted, aftermath: Aftermath, title: str
         facts["line"] = lead.message
     fact = gist(filled(noted.known.fact, facts))
     advice = filled(noted.known.advice, {"shm": fates.shm_size(lead, aftermath)})
-    fact, advice = shortage_in(noted.message) or (fact, advice)
+    fact, advice = shortage_in(noted.message, lead.pid if lead else None, aftermath) or (
+        fact,
+        advice,
+    )
     if verdict.fate is None:
         speaker = noted.rank if not noted.own or lead is None else lead.rank
         reporter = "" if speaker is None else f"Rank {speaker} reported it. "
@@ -304,7 +308,8 @@ def _without_an_own_failure(verdict: DeathVerdict, aftermath: Aftermath) -> Word
                 if fate and fate.frame
                 else "Its report in the log has the reason."
             )
-            return Words(f"{verdict.test} failed{reason}", fates.ADVICE.get(verdict.kind, see))
+            advice = fates.advice_for(fate, aftermath, see) if fate else see
+            return Words(f"{verdict.test} failed{reason}", advice)
         case DeathCause.LEFT_EARLY:
             text = f"{names(verdict.leavers)} exited normally, then {first} failed"
             return Words(text, phrases.LEFT_EARLY)

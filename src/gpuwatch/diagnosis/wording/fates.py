@@ -25,11 +25,20 @@ _TEMPLATE = re.compile(
     r"^(std|c10|pybind11|Eigen|at::(vec|internal))::|callback_fn|operator\(\)|lambda|_omp_fn|_loop"
 )
 _STAMPS = re.compile(r"^(?:\[[^\]]*\d[^\]]*\] *)+")
-ADVICE = {
+_ADVICE = {
     Kind.GPU_OOM: "Lower the batch size, or see with `nvidia-smi` whether the GPU is shared.",
     Kind.HOST_OOM: "Lower its host memory use (workers, prefetch, caches), or raise the limit.",
-    Kind.CUDA_ERROR: "CUDA reports errors late. Rerun with CUDA_LAUNCH_BLOCKING=1 for the line.",
 }
+
+
+def advice_for(fate: Fate, aftermath: Aftermath, otherwise: str) -> str:
+    if fate.kind is not Kind.CUDA_ERROR:
+        return _ADVICE.get(fate.kind, otherwise)
+    late = "A GPU reports a fault late, so this line is most likely an innocent later call."
+    if "HIP" in fate.failure.message:
+        return f"{late} Rerun with AMD_SERIALIZE_KERNEL=3 for the line."
+    command = aftermath.job.command if aftermath.job.root is not None else ""
+    return f"{late} To name the kernel: gpuwatch run --gpu-core-dump -- {command or 'COMMAND'}"
 
 
 def error_line(failure: Failure) -> str:
@@ -47,7 +56,7 @@ def words_for(fate: Fate, aftermath: Aftermath, *, several: bool) -> Words:
     """The text follows the name of whoever ended so."""
     failure, death = fate.failure, fate.failure.death
     match fate.ending:
-        case Ending.RAISED if shortage := shortage_in(failure.message):
+        case Ending.RAISED if shortage := shortage_in(failure.message, failure.pid, aftermath):
             name = failure.error.rpartition(".")[2]
             return Words(f"raised {name}: {shortage.text}", shortage.advice)
         case Ending.RAISED if shows("hands_over_tensors", failure.python):
@@ -57,7 +66,7 @@ def words_for(fate: Fate, aftermath: Aftermath, *, several: bool) -> Words:
             )
         case Ending.RAISED:
             uncaught = "The exception was not caught." + f" See {fate.frame}." * bool(fate.frame)
-            return Words(f"raised {error_line(failure)}", ADVICE.get(fate.kind, uncaught))
+            return Words(f"raised {error_line(failure)}", advice_for(fate, aftermath, uncaught))
         case Ending.EXITED | Ending.VANISHED:
             advice = (
                 "It printed no traceback. Look for a call of exit, or for its output elsewhere."
@@ -73,7 +82,7 @@ def words_for(fate: Fate, aftermath: Aftermath, *, several: bool) -> Words:
         case Ending.OUT_OF_MEMORY:
             return Words(
                 f"ran out of host memory{_limit(failure.oom_kill)} (OOM kill)",
-                ADVICE[Kind.HOST_OOM],
+                _ADVICE[Kind.HOST_OOM],
             )
         case Ending.KILLED:
             advice = (
@@ -113,7 +122,8 @@ def _crash(fate: Fate, aftermath: Aftermath) -> Words:
     traced = failure.death is not None and failure.death.stack is not None
     text = "crashed" + (f" with {signal_name(fate.signal)}" if fate.signal else "")
     if fate.kind is not Kind.CRASH:
-        said = shortage_in(failure.message) or Words(gist(failure.message), ADVICE[fate.kind])
+        said = shortage_in(failure.message, failure.pid, aftermath)
+        said = said or Words(gist(failure.message), advice_for(fate, aftermath, ""))
         return Words(f"aborted on {said.text}", said.advice)
     if fate.signal == signal.SIGBUS:
         file = failure.death.fault_file if failure.death else None

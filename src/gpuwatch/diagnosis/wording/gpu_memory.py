@@ -2,18 +2,39 @@
 
 from typing import assert_never
 
-from gpuwatch.diagnosis.deaths.gpu_memory import Shortage, out_of_memory
-from gpuwatch.diagnosis.wording.phrases import Words
-from gpuwatch.model.text import by_pid
+from gpuwatch.diagnosis.deaths.aftermath import Aftermath
+from gpuwatch.diagnosis.deaths.gpu_memory import OutOfMemory, Shortage, out_of_memory
+from gpuwatch.diagnosis.wording.leaks import gains, remedy_for
+from gpuwatch.diagnosis.wording.phrases import Words, numbered
+from gpuwatch.model.kinds import Kind
+from gpuwatch.model.messages import kind_of
+from gpuwatch.model.text import count, duration, size
 
-_SHOWN = 4  # processes
 
-
-def shortage_in(message: str) -> Words | None:
+def shortage_in(message: str, pid: int | None, aftermath: Aftermath) -> Words | None:
     """None if the message lacks the figures."""
-    if (oom := out_of_memory(message)) is None:
+    if (oom := out_of_memory(message, pid, aftermath)) is None:
         return None
-    runtime = "HIP" if "HIP out" in message else "CUDA"
+    text, advice = _words(oom, "HIP" if "HIP out" in message else "CUDA")
+    if oom.shortage is Shortage.NEEDS_MORE and not aftermath.watched:
+        advice += " If it had run for long, it may leak instead, which `gpuwatch run` shows."
+    return Words(text, _how_many_ran_out(aftermath) + advice)
+
+
+def _how_many_ran_out(aftermath: Aftermath) -> str:
+    short = (
+        f for f in aftermath.failures if kind_of(f.error, f.message, Kind.CRASH) is Kind.GPU_OOM
+    )
+    ranks = {failure.rank for failure in short if failure.rank is not None}
+    known = aftermath.world_size or len(aftermath.covered | ranks)
+    if not ranks or known < 2:
+        return ""
+    if len(ranks) >= known:
+        return f"All {known} ranks ran out. "
+    return f"Only {numbered(ranks)}{f' of {known}' * bool(aftermath.world_size)} ran out. "
+
+
+def _words(oom: OutOfMemory, runtime: str) -> Words:
     asked = f"{runtime} out of memory: it asked for {_size(oom.asked)}"
     free = f"{asked} with {_size(oom.free)} of {_size(oom.total)} free"
     match oom.shortage:
@@ -24,12 +45,30 @@ def shortage_in(message: str) -> Words | None:
                 "broadcast or a very long sequence.",
             )
         case Shortage.NEIGHBOUR:
-            pids = list(oom.neighbours)[:_SHOWN]
-            whom = by_pid(pids) if 0 < len(pids) == len(oom.neighbours) else "other processes"
             return Words(
-                f"{free}, while {whom} held {_size(oom.elsewhere)}",
-                "The GPU is shared. Choose a free one, or end what `nvidia-smi` shows on it. If "
-                "those are this job's own ranks, call torch.cuda.set_device(local_rank) first.",
+                f"{free}, while {_neighbours(oom)}",
+                "The GPU is shared. Choose a free one with CUDA_VISIBLE_DEVICES, or have the "
+                "other process ended.",
+            )
+        case Shortage.OWN_RANKS:
+            others = count(len(oom.neighbours), "other rank")
+            return Words(
+                f"{free}, while {others} of this job held {_size(oom.elsewhere)} of GPU {oom.gpu}",
+                "The ranks all opened one GPU. Call torch.cuda.set_device(local_rank) before any "
+                "other use of CUDA, and give torch.load a map_location.",
+            )
+        case Shortage.LEAK:
+            assert oom.rise is not None
+            grown, seconds, container = oom.rise
+            text = f"{free}, after it leaked {size(grown)} in {duration(seconds)}"
+            return Words(
+                f"{text}: {gains(container)}" if container else text, remedy_for(container)
+            )
+        case Shortage.OUTSIDE_TORCH:
+            return Words(
+                f"{free}, and it holds {_size(oom.outside)} outside torch",
+                "Another library in the process has taken it. TensorFlow and JAX take most of a "
+                "GPU as they start, unless they are told to grow on demand.",
             )
         case Shortage.FRAGMENTED:
             return Words(
@@ -49,6 +88,20 @@ def shortage_in(message: str) -> Words | None:
             )
         case _:
             assert_never(oom.shortage)
+
+
+def _neighbours(oom: OutOfMemory) -> str:
+    if not oom.neighbours:
+        return f"other processes held {_size(oom.elsewhere)}"
+    first, *rest = oom.neighbours
+    whose = f"{first.user}'s {first.name or 'process'}" if first.user else ""
+    text = f"pid {first.pid}{f' ({whose})' * bool(whose)} held {_size(first.held_bytes)}"
+    if first.taken_ago is not None:
+        text += f", which it took {duration(first.taken_ago)} ago"
+    elif first.age is not None:
+        text += f", and has run for {duration(first.age)}"
+    more = _size(sum(each.held_bytes for each in rest))
+    return f"{text}; {len(rest)} more held {more}" if rest else text
 
 
 def _size(number: float) -> str:

@@ -4,6 +4,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
+from gpuwatch.diagnosis.wording.leaks import leak_words
 from gpuwatch.diagnosis.wording.links import link_words
 from gpuwatch.diagnosis.wording.phrases import Words
 from gpuwatch.model.gpu_faults import REBOOT, RESET_COMMAND, THIS_GPU
@@ -12,7 +13,7 @@ from gpuwatch.model.kinds import Kind
 from gpuwatch.model.links import Flaw
 from gpuwatch.model.machine import MachineVerdict, Trouble
 from gpuwatch.model.report import Source
-from gpuwatch.model.text import count, duration, size, who
+from gpuwatch.model.text import count, size, who
 
 _LINES, _EVENTS = 8, 4  # of one GPU: those that are kept, and those that are named
 _STUCK_DRIVER = "Jobs on these GPUs may be stuck too. See dmesg; a reboot is the usual repair."
@@ -32,6 +33,7 @@ def machine_finding(verdict: MachineVerdict, host: str | None, driver: Source | 
         if leaks or verdict.trouble is Trouble.ORPHANED
         else ()
     )
+    line = verdict.container.frame if verdict.container else None
     summary, advice = _words(verdict, host, driver)
     if verdict.bygone:
         summary += ", before this watch began"
@@ -51,7 +53,7 @@ def machine_finding(verdict: MachineVerdict, host: str | None, driver: Source | 
         evidence=("kernel log" if events[0].line else "driver event") if happened else evidence,
         job=uses[0].job if uses else None,
         user=uses[0].user if uses else None,
-        culprits=tuple(Culprit(ranks.get(pid), pid, host) for pid in pids),
+        culprits=tuple(Culprit(ranks.get(pid), pid, host, line) for pid in pids),
         growth_bytes_per_second=round(verdict.bytes_per_second) if leaks else None,
         runs_out_in_seconds=round(verdict.seconds_left) if leaks else None,
         kernel_log="\n".join(event.line for event in events[:_LINES] if event.line) or None,
@@ -135,13 +137,7 @@ def _words(verdict: MachineVerdict, host: str | None, driver: Source | None) -> 
         case Trouble.LINK:
             return link_words(verdict)
         case Trouble.LEAK:
-            names = who((use.rank, use.pid) for use in uses)
-            place = f"memory on {gpu}" if verdict.gpu else "host memory"
-            return Words(
-                f"{uses[0].name} ({names}) leaks {size(60 * verdict.bytes_per_second)} a minute "
-                f"of {place}, which runs out in {duration(verdict.seconds_left)}",
-                "Look for a list or cache that grows each step, or a loss kept without .detach().",
-            )
+            return leak_words(verdict)
         case Trouble.MEMORY_NEARLY_GONE:
             return Words(
                 f"{gpu} has {amount} of {total} left, and its use is growing",

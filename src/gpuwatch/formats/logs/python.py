@@ -86,6 +86,8 @@ def continues(message: str, text: str) -> bool:
         return False
     if text.startswith(("/job:", "# of tasks", "The first task", "Some timed out task")):  # JAX's
         return True
+    if message.startswith("Allocation on device"):  # the cudaMallocAsync backend lists its figures
+        return text.startswith(("Currently allocated", "Requested", "Device limit", "Free ("))
     if message.endswith("Last error:"):
         return not text.startswith(("Exception raised", "terminate called"))
     return message.endswith(":") or ("NCCL" in message and text.startswith(_NCCL_DETAIL))

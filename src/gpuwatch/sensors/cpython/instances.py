@@ -7,6 +7,7 @@ from gpuwatch.sensors.cpython.objects import Objects
 from gpuwatch.system.memory import UnreadableError
 
 _INLINE_VALUES, _MANAGED_DICT, _IS_EXCEPTION = 1 << 2, 1 << 4, 1 << 30  # a type's flags
+_CLASS_DICT = 264  # the offset of tp_dict, which is part of the stable layout of a type
 _MOST_ATTRIBUTES, _MOST_MEMBERS, _MOST_NEARBY = 256, 1024, 1500
 _NOT_DATA = ("module", "function", "type", "ABCMeta", "Tensor", "Parameter", "str", "int")
 
@@ -45,6 +46,13 @@ def attributes(objects: Objects, address: int) -> dict[str, int]:
         own = memory.words(values + (8 if objects.minor >= 13 else 0), len(pairs))
         pairs = [(key, value) for (key, _), value in zip(pairs, own, strict=True)]
     return {objects.text(key): value for key, value in pairs if key and value}
+
+
+def class_attributes(objects: Objects, address: int) -> dict[str, int]:
+    """Those in a class's own dict."""
+    if not (dictionary := objects.memory.word(address + _CLASS_DICT)):
+        return {}
+    return {objects.text(k): v for k, v in objects.dict_entries(dictionary)[:_MOST_ATTRIBUTES]}
 
 
 def _storage(objects: Objects, address: int) -> tuple[int, int]:

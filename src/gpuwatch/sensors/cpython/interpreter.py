@@ -22,7 +22,7 @@ from gpuwatch.system import elf, procfs
 from gpuwatch.system.memory import Block, Memory, UnreadableError
 
 MAX_FRAMES = 256
-_MAX_THREADS = 4096
+_MAX_THREADS, _MAX_GLOBALS = 4096, 1024
 _GIL_SIZE = 208
 _ATTEMPTS = 3
 _PTHREAD_TID = {"x86_64": 0x2D0, "aarch64": 0xD0}.get(os.uname().machine, 0)  # in glibc
@@ -196,6 +196,11 @@ class Interpreter:
             name: memory.word(value + 16) if objects.is_a(value, "PyCell_Type") else value
             for name, value in found.items()
         }
+
+    def globals(self, frame: PyFrame) -> dict[str, int]:
+        namespace = self._memory.word(frame.address + self._at["frame_globals"])
+        entries = self.objects.dict_entries(namespace)[:_MAX_GLOBALS]
+        return {self.objects.text(name): value for name, value in entries}
 
     def lookup(self, frame: PyFrame, name: str) -> int:
         """The address of what a name means in a frame, or 0."""

@@ -89,7 +89,13 @@ class Objects:
         keys, values = self._columns(table)
         return values[keys.index(key)] if key in keys else 0
 
-    def _columns(self, keys: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def last_values(self, address: int, count: int) -> tuple[int, ...]:
+        """Of a dict of any size or subclass, with 0 for an entry that was deleted."""
+        return self._columns(self.memory.word(address + self.layout["dict_keys"]), count)[1]
+
+    def _columns(
+        self, keys: int, last: int | None = None
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
         head = self.memory.read(keys, 40)
         if self.minor == 10:
             slots, used = struct.unpack_from("<8xQ16xQ", head)
@@ -97,6 +103,8 @@ class Objects:
         else:
             log_index_bytes, kind, used = struct.unpack_from("<9xBB13xQ", head)
             start, stride = 32 + (1 << log_index_bytes), 2 if kind else 3
+        if last is not None and used > last:
+            start, used = start + 8 * stride * (used - last), last
         if used > _MAX_ITEMS:
             raise UnreadableError("implausible dict")
         words = self.memory.words(keys + start, used * stride)

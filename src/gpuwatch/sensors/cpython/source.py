@@ -28,11 +28,20 @@ def line_at(pid: int, frame: Frame) -> str:
     return lines[(frame.line or 0) - 1] if lines else ""
 
 
-def _lines_of(python: Interpreter, frame: PyFrame) -> list[str]:
-    # The code object has the true path, of which a `Frame` may have had a part masked.
-    file = frame.code.file
+def lines_of(python: Interpreter, file: str, line: int | None = 1) -> list[str]:
+    """`file` is a code object's, as a `Frame` may have had a part of its path masked."""
     in_cell = cells.lines_of(python.objects, python.module_global, file)
-    return in_cell or _read(python.pid, file, frame.frame.line)
+    return in_cell or _read(python.pid, file, line)
+
+
+def function_at(lines: Sequence[str], line: int) -> str:
+    depth = _indent(lines[line - 1]) or 0
+    for text in reversed(lines[: line - 1]):
+        if (indent := _indent(text)) is not None and indent < depth:
+            if defined := re.match(r"\s*(?:async )?def (\w+)", text):
+                return defined[1]
+            depth = indent
+    return "<module>"
 
 
 def _indent(line: str) -> int | None:
@@ -63,7 +72,7 @@ def _block(lines: Sequence[str], start: int) -> str:
 
 def statements(python: Interpreter, frame: PyFrame) -> list[str]:
     """The one that the frame is at, then each that it is inside."""
-    lines = _lines_of(python, frame)
+    lines = lines_of(python, frame.code.file, frame.frame.line)
     return [_block(lines, at) for at in _headers(lines, frame.frame.line or 0)] if lines else []
 
 

@@ -16,6 +16,7 @@ from gpuwatch.sensors.cpython import tasks
 from gpuwatch.sensors.cpython.interpreter import PyThread
 from gpuwatch.sensors.cpython.places import Places, Unchanged, own_frames
 from gpuwatch.sensors.jobs.activity import Meter, awaits_input, is_stopped_alone
+from gpuwatch.sensors.memory.floors import Floor
 from gpuwatch.sensors.target import GPU_DRIVERS, Target, as_stack
 from gpuwatch.system import procfs
 
@@ -33,7 +34,7 @@ class RankSensor:
         self.state = RankState(None, target.pid, host, shm_bytes=procfs.shm_bytes(target.pid))
         self.sources = {kind: kind(target) for kind in SOURCES}
         self._mapped_at = self._due = -math.inf
-        self._meter = Meter(target.pid)
+        self._meter, self._floor = Meter(target.pid), Floor(target.allocator)
         self._activity: deque[Activity] = deque()
         self._lead_stack, self._gil_holder = Unchanged(), Unchanged()
         self._places, self._whole_places = Places(), Places()
@@ -66,6 +67,7 @@ class RankSensor:
             shm_bytes=before.shm_bytes,
             has_served=before.has_served,
             executable=self.stat.name,
+            memory=self._floor.read(self.target.libraries) or before.memory,
         )
         sample = Sample(before, blank, time.monotonic(), budget, stacks, self.quiet)
         for source in self.sources.values():

@@ -139,6 +139,7 @@ class JobTracker:
         return [
             sources.access(self._discovery.denied, stuck),
             *filter(None, health),
+            *sources.allocators([m.sensor for job in self._jobs for m in job.live.values()]),
             self._kernel.source,
         ]
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gpuwatch.tui.draw.text import Row, Span, faint
 
@@ -13,6 +14,30 @@ def bar(share: float | None, width: int, tone: str) -> list[Span]:
         return [Span("?".center(width), "unknown")]
     filled = min(width, max(round(share * width), share > 0.005))
     return [Span("■" * filled, tone), Span("·" * (width - filled), "rule")]
+
+
+class Part(NamedTuple):
+    """Of a stacked bar. Each has a mark of its own, for terminals with no colour."""
+
+    name: str
+    mark: str
+    tone: str
+
+
+def stacked_bar(parts: Sequence[Part], amounts: Sequence[float], width: int) -> list[Span]:
+    total = sum(amounts) or 1
+    ends = [round(width * end / total) for end in itertools.accumulate(amounts, initial=0)]
+    widths = (end - start for start, end in itertools.pairwise(ends))
+    return [Span(part.mark * n, part.tone) for part, n in zip(parts, widths, strict=True)]
+
+
+def legend(parts: Sequence[Part], values: Sequence[str]) -> list[Span]:
+    named = ((part, value) for part, value in zip(parts, values, strict=True) if value)
+    return [
+        span
+        for part, value in named
+        for span in (Span(part.mark, part.tone), faint(f" {part.name} "), Span(f"{value}  "))
+    ]
 
 
 def _latest(series: Sequence[float | None], width: int) -> list[float | None]:

@@ -10,11 +10,12 @@ from gpuwatch.present.incidents import operation
 from gpuwatch.present.machine import job_size, step_time, without_folders
 from gpuwatch.tui.draw.gauges import amount, bar, chart, sparkline
 from gpuwatch.tui.draw.gpus import gpu_table
+from gpuwatch.tui.draw.memory import memory_rows
 from gpuwatch.tui.draw.table import Column, Table
 from gpuwatch.tui.draw.text import Row, Span, faint, heading
 from gpuwatch.tui.scene import Scene
 
-_CHART = 8
+_CHART, _MOST_MEMORY_ROWS = 8, 12
 _JOB_STATES = {
     "running": ("●", "good"),
     "slow": ("◐", "info"),
@@ -81,13 +82,17 @@ def job_table(scene: Scene, jobs: Sequence[Job], width: int) -> Table[Job]:
     return Table(columns, jobs, width)
 
 
+def has_vitals(job: Job) -> bool:
+    return any(row.memory for row in job.ranks)
+
+
 def job_vitals(scene: Scene, job: Job, width: int, height: int) -> list[Row]:
-    """Its GPUs and its pace, if there is room for them."""
+    """Its memory, its GPUs and its pace, if there is room for them."""
     used = {gpu.index: gpu for row in job.ranks for gpu, _ in scene.on_gpus.get(row.pid, ())}
-    rows = []
-    if used and len(used) + 3 <= height:
+    rows = memory_rows(scene, job, width, min(height, _MOST_MEMORY_ROWS))
+    if used and len(rows) + len(used) + 3 <= height:
         gpus = [used[index] for index in sorted(used)]
-        rows = [Row(), heading("Its GPUs", width), *gpu_table(scene, width, gpus)]
+        rows += [Row(), heading("Its GPUs", width), *gpu_table(scene, width, gpus)]
     if len(steps := job.pace.steps) > 1 and len(rows) + _CHART + 2 <= height:
         unit, scale = ("ms", 1000) if max(steps) < 9 else ("s", 1)
         stretched = [scale * steps[n * len(steps) // (width - 5)] for n in range(width - 5)]

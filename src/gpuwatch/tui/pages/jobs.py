@@ -143,6 +143,9 @@ class JobsPage(Page):
 
     def _draw_pictures(self, scene: Scene, job: Job, width: int, height: int) -> list[Row]:
         incident, culprits = scene.incident_of(job), scene.culprits(job)
+        in_trouble = incident is not None and (incident.is_about_a_hang or incident.event)
+        if jobs.has_vitals(job) and not (job.recent or in_trouble):
+            return []  # nobody waits for anybody, so its memory and time get the room
         gap = [Row()] * (self.lines >= TALL)
         rows = [heading("Who waits for whom", width), *wait_picture(job, incident, culprits, width)]
         rows += [*gap, heading("Recent collectives", width)]

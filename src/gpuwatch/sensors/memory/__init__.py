@@ -1,0 +1,1 @@
+"""Reads what a process keeps in its memory, with no pause."""
