@@ -231,6 +231,23 @@ UNSUPPORTED(DeviceGetPerformanceState)
 #ifndef OLD_DRIVER
 READING(CurrentClocksEventReasons, u64, "throttle", 0)
 int nvmlDeviceGetTemperatureV(void *handle, unsigned *out) { return nvmlDeviceGetTemperature(handle, 0, out + 2); }
+/* A GPM sample holds its GPU's number and its time. Metrics need two, in the right order. */
+int nvmlGpmQueryDeviceSupport(void *handle, unsigned *out) { return out[1] = !!find(gpu_of(handle), "", "gpm2"), 0; }
+int nvmlGpmSampleAlloc(u64 **out) { return *out = calloc(2, sizeof(u64)), 0; }
+int nvmlGpmSampleGet(void *handle, u64 *out) {
+  static _Atomic u64 taken;
+  return out[0] = gpu_of(handle), out[1] = ++taken, 0;
+}
+struct gpm { unsigned version, count; u64 *first, *second; struct { unsigned id, error; double value; void *info[3]; } metrics[]; };
+int nvmlGpmMetricsGet(struct gpm *asked) {
+  if (!asked->first[1] || asked->first[1] >= asked->second[1]) return INVALID;
+  for (unsigned n = 0; n < asked->count; n++) {
+    char name[16];
+    sprintf(name, "gpm%u", asked->metrics[n].id);
+    asked->metrics[n].value = value(asked->first[0], name, 0);
+  }
+  return 0;
+}
 READING(MaxMigDeviceCount, unsigned, "mig_slots", 7)
 int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, struct process *out) {
   return nvmlDeviceGetComputeRunningProcesses_v2(handle, count, out);

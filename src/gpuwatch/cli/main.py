@@ -188,6 +188,23 @@ def run(
     return run_command(settings, command, report, rule, gpu_core_dump=gpu_core_dump)
 
 
+@cli.command()
+@click.argument("pid", type=_pid_type)
+@click.option("--for", "seconds", type=_time, default="10s", help="For how long. [default: 10s]")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the samples to this file, for speedscope.",
+)
+@_json
+def profile(pid: int, seconds: float, output: Path | None, as_json: bool) -> int:
+    """Say where a running job's time goes, and what to change."""
+    from gpuwatch.cli.profile import show_profile
+
+    return show_profile(_settings(), pid, seconds, output, as_json=as_json)
+
+
 @cli.command(cls=_WithCommand)
 @click.argument("names", nargs=-1, metavar="[NAME]... [-- CMD...]")
 @click.option("--list", "list_only", is_flag=True, help="List the workloads.")

@@ -12,10 +12,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuwatch import config
 from gpuwatch.capture import stderr
 from gpuwatch.capture.supervision import Supervision
 from gpuwatch.cli import output
+from gpuwatch.cli.account import Account
 from gpuwatch.engine.loop import Engine
 from gpuwatch.engine.view import View
 from gpuwatch.model.errors import UserError
@@ -89,6 +92,10 @@ def run_command(
         code, report = job.to_the_end()
     finally:
         engine.close(ending="killed" if job.killed else None)
+    output.show(job.account.lines(), err=True)
+    if (profile := job.account.profile) is not None:
+        shares = {"time_shares": profile.shares, "profile": profile}
+        report = replace(report, jobs=tuple(replace(each, **shares) for each in report.jobs))
     if report_path is not None:
         try:
             output.write_private(report_path, output.as_json(report))
@@ -132,7 +139,7 @@ class _Run:
         kill: KillRule | None,
     ) -> None:
         self._engine, self._command, self._rule = engine, command, kill
-        self._environment = environment
+        self._environment, self.account = environment, Account(engine)
         self._suspended = threading.Event()
         self._received: dict[int, float] = {}  # when each signal last came
         self.killed = self.interrupted = False
@@ -201,6 +208,7 @@ class _Run:
                 self._suspended.clear()
                 _suspend_self()
                 return False  # the view is from before
+            self.account.follow(view)
             doomed = self._rule is not None and any(
                 map(self._rule.applies_to, view.report.incidents)
             )

@@ -17,7 +17,7 @@ class Diagnosed(NamedTuple):
     settled: bool  # its deaths have played out, and its stacks are in
     listed: Job | None = None  # a launcher whose ranks speak for it is not, and nor is a trial
     trial: bool = False
-    straggler: Finding | None = None
+    loss: Finding | None = None  # a straggler, or else what keeps its GPUs waiting
     ending: Ending | None = None
     undecided: Set[object] = frozenset()  # these two only for a command that waits for an answer
     undersampled: bool = False

@@ -18,6 +18,7 @@ from gpuwatch.engine.devices import RankDevices
 from gpuwatch.engine.diagnosed import REPORT_IT, Diagnosed
 from gpuwatch.engine.pace import PaceWatch
 from gpuwatch.engine.patience import is_undersampled, needs_a_look, undecided_waits
+from gpuwatch.engine.usage import UsageWatch
 from gpuwatch.model.incidents import Finding
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
@@ -49,6 +50,7 @@ class Examiner:
         self._collector, self._gpu_waits = Collector(wake), GpuWaits(wake)
         self._inspector, self._devices = Inspector(), RankDevices()
         self._paces = PaceWatch(tracker.target, brisk=brisk)
+        self._usage = UsageWatch(tracker.target)
         self._jobs: Sequence[JobState] = ()
         self._sampled_at = 0.0
         self.undiagnosed: dict[str, Source] = {}  # by job
@@ -104,6 +106,7 @@ class Examiner:
                 listed = Job(job.id, job.name, job.command, job.user, job.world_size, "unknown", ())
                 found[job.id] = self._placed(job, self._diagnosis.standing_alert(job), True, listed)
         self._paces.keep(found)
+        self._usage.keep(found)
         self._collector.keep({_capture_key(f) for each in found.values() for f in each.findings})
         return [found[job.id] for job in self._jobs]
 
@@ -133,22 +136,23 @@ class Examiner:
             self._diagnosis.waits(job),
         )
         ruled_out = _WAITS if self._diagnosis.is_seen_to_run(job, now) else set()
-        if job.solo or job.bare or self._is_trial(job):
-            calm = job.bare and all(r.activity for r in job.live) and not undecided_waits(job)
-            calm &= not any(each.growing for rank in job.live for each in rank.memory)
-            placed = self._placed(job, findings, settled, listed)
-            return placed._replace(ruled_out=ruled_out, unhurried=calm)
-        pace, straggler = self._paces.follow(job, now, self._config)
-        listed = replace(listed, step_seconds=pace.step_seconds, pace=pace)
-        worse = any(finding.severity != "info" for finding in findings)
+        calm = job.bare and all(r.activity for r in job.live) and not undecided_waits(job)
+        calm &= not any(each.growing for rank in job.live for each in rank.memory)
         placed = self._placed(job, findings, settled, listed)
-        straggler = straggler and _of_job(straggler, job)
-        if pace.step_seconds is not None and not pace.pending:
-            ruled_out = ruled_out | {Kind.STRAGGLER}
-        return placed._replace(
-            straggler=None if worse or job.was_idle or listed.state == "idle" else straggler,
-            ruled_out=ruled_out,
-        )
+        placed = placed._replace(ruled_out=ruled_out, unhurried=calm)
+        return placed if placed.listed is None else self._with_pace(placed, listed)
+
+    def _with_pace(self, placed: Diagnosed, listed: Job) -> Diagnosed:
+        job, now, straggler = placed.job, self._sampled_at, None
+        if not (job.solo or job.bare):
+            pace, straggler = self._paces.follow(job, now, self._config)
+            listed = replace(listed, step_seconds=pace.step_seconds, pace=pace)
+            if pace.step_seconds is not None and not pace.pending:
+                placed = placed._replace(ruled_out={*placed.ruled_out, Kind.STRAGGLER})
+        listed, underused = self._usage.follow(job, listed, now, self._config.stall_after)
+        worse = any(finding.severity != "info" for finding in placed.findings)
+        loss = None if worse or job.was_idle or listed.state == "idle" else straggler or underused
+        return placed._replace(listed=listed, loss=loss and _of_job(loss, job))
 
     def _placed(
         self, job: JobState, findings: Sequence[Finding], settled: bool, listed: Job
@@ -167,6 +171,7 @@ class Examiner:
 
     def close(self) -> None:
         self._paces.keep(())
+        self._usage.keep(())
 
 
 def _of_job(finding: Finding, job: JobState) -> Finding:

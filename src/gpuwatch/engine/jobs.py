@@ -43,6 +43,7 @@ class JobWatch:
     ) -> None:
         self._config, self._wake, self._brisk = config, wake, brisk
         self._tracker = JobTracker(host, wake, only_followed=only_followed)
+        self.target = self._tracker.target
         self._deaths: queue.SimpleQueue[Death] = queue.SimpleQueue()
         self._roots: dict[int, _Root] = {}
         self._attacher: Supervision | None = None

@@ -68,7 +68,7 @@ class Engine:
         self._charted_at = -math.inf
         self._ticked_at: float | None = None
         self._due = math.inf  # when the next tick should begin, on a clock that counts suspends
-        self.note, self.stacks = self._jobs.note, self._jobs.stacks
+        self.note, self.stacks, self.target = self._jobs.note, self._jobs.stacks, self._jobs.target
         self.trials = Trials(self._jobs, self._machine, self._incidents, self._lock, self.wake)
         self.view = View(self._report(()), config.watch.stall_after)
         self.configure(config)
@@ -219,9 +219,9 @@ class Engine:
                 partial = self._only_followed and each.job.spans_hosts and finding.consequence
                 record = incidents.share if each.job.shares_store or partial else incidents.record
                 record(finding, time.monotonic())
-            if each.straggler is not None:
-                straggler = self._machine.explain(each.straggler, each.job, incidents.open)
-                incidents.record(straggler, time.monotonic())
+            if each.loss is not None:
+                loss = self._machine.explain(each.loss, each.job, incidents.open)
+                incidents.record(loss, time.monotonic())
         self.trials.take(trials, began)
 
     def _causes(self) -> list[Incident]:

@@ -7,15 +7,17 @@ from msgspec.structs import replace
 
 from gpuwatch.config import WatchConfig
 from gpuwatch.diagnosis.pace.history import PaceHistory
+from gpuwatch.diagnosis.pace.profiles import profile_of
 from gpuwatch.diagnosis.wording.stragglers import straggler_finding
 from gpuwatch.model.hangs import PATIENCE
 from gpuwatch.model.incidents import Finding
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.pace import Pace
-from gpuwatch.sensors.profiler import Profiler
+from gpuwatch.sensors.sampling.profiler import Plan, Profiler
 from gpuwatch.sensors.target import Target
 
 _ROUNDS, _RESTARTS = 240, 2
+_SHORTEST_PAUSE = 0.012  # seconds between rounds
 _STEPS = 30  # that a new watch is given to find a straggler again
 # Shares of a core: for comparing a job's ranks, for sampling, and for that in a one-off command.
 _COMPARING, _SAMPLING, _SAMPLING_BRISKLY = 0.0005, 0.015, 0.25
@@ -55,7 +57,7 @@ class PaceWatch:
         history.note(job, now, stall_after)
         if not history.is_moving(job, now, stall_after):
             watched.stop_sampling()
-        elif now >= watched.due or (watched.profiler and watched.profiler.profiles is not None):
+        elif now >= watched.due or (watched.profiler and watched.profiler.finished.is_set()):
             self._update(watched, job, now, stall_after)
         soon = watched.profiler is not None and watched.is_brief
         pending, first = (
@@ -81,7 +83,8 @@ class PaceWatch:
         ):
             watched.stop_sampling()  # its samples are partly of the pace before
             watched.restarts += 1
-        elif watched.profiler and (profiles := watched.profiler.profiles) is not None:
+        elif watched.profiler and watched.profiler.finished.is_set():
+            profiles = {each.pid: profile_of(each) for each in watched.profiler.recordings()}
             history.take(profiles, watched.suspects, now)
             watched.profiler, watched.restarts = None, 0
             history.update(job, now, stall_after)
@@ -98,4 +101,5 @@ class PaceWatch:
                 history.update(job, now, stall_after)
             else:
                 share = _SAMPLING_BRISKLY if self._brisk else _SAMPLING
-                watched.profiler = Profiler(ranks, _ROUNDS, order.seconds, share)
+                pause = max(_SHORTEST_PAUSE, order.seconds / _ROUNDS)
+                watched.profiler = Profiler(ranks, Plan(pause, share, _ROUNDS, helpers=False))

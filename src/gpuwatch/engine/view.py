@@ -15,6 +15,8 @@ from gpuwatch.model.stacks import ProcessStack
 if TYPE_CHECKING:
     from gpuwatch.formats.snapshots.schema import Snapshot
 
+_BESIDE_A_HANG = (Kind.STRAGGLER, Kind.UNDERUSED, Kind.IDLE_GPU, Kind.MEMORY_LEAK)
+
 
 class View(Struct, frozen=True):
     report: Report
@@ -34,7 +36,7 @@ class View(Struct, frozen=True):
     def undecided_waits(self, among: Collection[str] | None = None) -> set[object]:
         """A token for each wait that could turn out to be a hang, in jobs with no verdict yet."""
         opened = (i for i in self.report.incidents if not i.resolved_at)
-        judged = {i.job for i in opened if i.kind is not Kind.STRAGGLER} - self.not_yet_due()
+        judged = {i.job for i in opened if i.kind not in _BESIDE_A_HANG} - self.not_yet_due()
         listed = {job.id for job in self.report.jobs if among is None or job.id in among} - judged
         waits = {token for job in listed for token in self.undecided.get(job, ())}
         return waits | {job.id for job in self.report.jobs if job.id in listed and job.pace.pending}

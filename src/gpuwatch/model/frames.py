@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -16,8 +17,19 @@ from gpuwatch.model.stacks import Frame, is_user_frame
 Meaning = Literal[
     "trains", "runs_backward", "loads_data", "debugs", "awaits_nodes", "keeps_house",
     "polls_for_requests", "waits_for_requests", "reads_a_queue", "may_serve", "awaits_remote_work",
-    "hands_over_tensors",
+    "hands_over_tensors", "evaluates", "starts_workers", "reads_a_socket", "joins_threads",
 ]  # fmt: skip
+
+
+class Phase(StrEnum):
+    """Where a job's time goes. The values are public."""
+
+    DATA = auto()
+    COMPUTE = auto()
+    COMMUNICATION = auto()
+    CHECKPOINT = auto()
+    COMPILE = auto()
+    OTHER = auto()
 
 
 class Loop(Struct, frozen=True, forbid_unknown_fields=True):
@@ -36,6 +48,8 @@ class Programs(Struct, frozen=True, forbid_unknown_fields=True):
 
 class _Table(Struct, frozen=True, forbid_unknown_fields=True):
     meanings: dict[Meaning, str]
+    phases: dict[Phase, str]
+    guesses: dict[Phase, str]
     programs: Programs
     loop: tuple[Loop, ...]
 
@@ -70,6 +84,26 @@ def _read(file: str | None, function: str | None) -> _Reading:
         next((loop for loop in table.loop if re.search(loop.frame, text)), None),
         frozenset(x for x in table.loop if x.awaited_in and re.search(x.awaited_in, text)),
     )
+
+
+@functools.lru_cache(8192)
+def _phases(file: str | None, function: str | None) -> tuple[frozenset[Phase], Phase | None]:
+    table, text = _table(), f"{file}:{function}"
+    return (
+        frozenset(phase for phase, pattern in table.phases.items() if re.search(pattern, text)),
+        next((phase for phase, pattern in table.guesses.items() if re.search(pattern, text)), None),
+    )
+
+
+def phase_shown(frames: Iterable[Frame]) -> Phase | None:
+    shown = frozenset[Phase]().union(*(_phases(f.file, f.function)[0] for f in frames))
+    return next((phase for phase in _table().phases if phase in shown), None)
+
+
+def phase_guessed(frames: Iterable[Frame]) -> Phase | None:
+    """A name such as `train_step` says nothing of the functions that it calls."""
+    guesses = ((depth, _phases(f.file, f.function)[1]) for depth, f in enumerate(frames))
+    return next((p for depth, p in guesses if p and (p is not Phase.COMPUTE or not depth)), None)
 
 
 def on_top(frames: Iterable[Frame]) -> Iterator[Frame]:

@@ -70,6 +70,8 @@ class Gpu(Struct, frozen=True):
     links: GpuLinks | None = None
     recovery_action: int | None = None  # that the driver asks for, numbered as in Xid 154
     holds_page_cache: bool = False  # its memory is a NUMA node of the host, as on GH200
+    sm_activity_percent: int | None = None
+    tensor_activity_percent: int | None = None
 
     @property
     def computing(self) -> tuple[GpuProcess, ...]:

@@ -18,6 +18,7 @@ from gpuwatch.model.logs import Log
 from gpuwatch.model.memory import MemoryPast, TorchMemory
 from gpuwatch.model.obstacles import Blocker, Obstacle, Thrown
 from gpuwatch.model.pace import Arrivals
+from gpuwatch.model.samples import Counted
 from gpuwatch.model.stacks import Frame, ProcessStack, ThreadStack, user_frame
 from gpuwatch.model.text import digest
 
@@ -156,6 +157,7 @@ class RankState(Struct, frozen=True):
     stopped_alone: bool = False  # its parent runs on, so it is not part of a suspended session
     communicators: tuple[Communicator, ...] = ()
     memory: tuple[TorchMemory, ...] = ()
+    counted: Counted | None = None
 
     @property
     def frames(self) -> tuple[Frame, ...]:

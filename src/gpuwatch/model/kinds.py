@@ -13,6 +13,7 @@ class Kind(StrEnum):
     EXIT_HANG = auto()
     HANG = auto()
     STRAGGLER = auto()
+    UNDERUSED = auto()
 
     CRASH = auto()
     EXCEPTION = auto()
@@ -31,6 +32,7 @@ class Kind(StrEnum):
     MEMORY_PRESSURE = auto()
     ORPHAN = auto()
     SHM_FULL = auto()
+    IDLE_GPU = auto()
 
     @classmethod
     def _missing_(cls, value: object) -> "Kind":

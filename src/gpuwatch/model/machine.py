@@ -98,6 +98,7 @@ class Trouble(Enum):
     MEMORY_UNACCOUNTED = auto()
     ORPHANED = auto()
     SHM_FULL = auto()
+    IDLE = auto()
 
 
 class Signalled(NamedTuple):
@@ -120,6 +121,7 @@ class MachineVerdict(Struct, frozen=True):
     total: int = 0
     bytes_per_second: float = 0.0
     seconds_left: float = 0.0
+    lasted: float = 0.0  # seconds
     container: Container | None = None  # that holds what leaks
     outside_torch: bool = False
     port: Port | None = None

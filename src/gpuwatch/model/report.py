@@ -6,11 +6,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gpuwatch.model.frames import Phase
 from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.incidents import SEVERITY_ORDER, Incident, RankRow
 from gpuwatch.model.links import Port
 from gpuwatch.model.pace import Pace
 from gpuwatch.model.runs import Run
+from gpuwatch.model.samples import TimeProfile
 from gpuwatch.model.secrets import Masked
 from gpuwatch.model.stacks import ProcessStack
 
@@ -56,6 +58,8 @@ class Job(Masked, frozen=True):
     pace: Pace = Pace()
     muted: bool = False
     stuck: bool = False  # it is hung, and neither work nor another host is likely to explain that
+    time_shares: dict[Phase, float] | None = None  # these two once it has been sampled
+    profile: TimeProfile | None = None
     # Of a job that is known from its logs:
     files: tuple[str, ...] = ()
     outcome: str | None = None  # how its last run ended, and why

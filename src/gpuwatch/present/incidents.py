@@ -14,6 +14,7 @@ from gpuwatch.present.lines import Line, columns
 from gpuwatch.present.machine import gpu_lines
 from gpuwatch.present.stacks import frame_lines, stack_lines
 
+_NO_MEMORY = dict.fromkeys(("allocated_bytes", "reserved_bytes", "peak_allocated_bytes", "memory"))
 _BRIEF_ROWS, _BRIEF_FRAMES, _STDERR_LINES = 8, 14, 30
 
 
@@ -30,7 +31,7 @@ def alike_ranks(rows: Sequence[RankRow], culprits: Marked = ()) -> list[Alike]:
     """The culprits come first."""
     found: dict[tuple[bool, RankRow], list[RankRow]] = defaultdict(list)
     for row in rows:
-        position = replace(row, rank=None, pid=None, host=None, waits_for=())
+        position = replace(row, rank=None, pid=None, host=None, waits_for=(), **_NO_MEMORY)
         found[is_marked(row, culprits), position].append(row)
     groups = [
         Alike(

@@ -26,6 +26,8 @@ def gpu_lines(gpus: Sequence[Gpu]) -> list[Line]:
             gpu.name or "?",
             f"{size(gpu.memory_used_bytes)} / {size(gpu.memory_total_bytes)}",
             _reading(gpu.utilization_percent, "%"),
+            "" if gpu.sm_activity_percent is None else f"SMs {gpu.sm_activity_percent}%",
+            "" if gpu.tensor_activity_percent is None else f"tensor {gpu.tensor_activity_percent}%",
             _reading(gpu.temperature_celsius, " C"),
             _reading(gpu.power_watts, " W"),
             _reading(gpu.sm_clock_mhz, " MHz") if gpu.sm_clock_mhz else "",

@@ -7,11 +7,14 @@ import os
 import struct
 import time
 import weakref
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpuwatch.model.samples import BACKWARD_PASSES
 from gpuwatch.model.stacks import ThreadStack
+from gpuwatch.sensors.allocator import Allocator
 from gpuwatch.sensors.cpython import interpreter
-from gpuwatch.sensors.memory.allocator import Allocator
+from gpuwatch.sensors.cpython.counters import Counters
 from gpuwatch.sensors.recorder.recorders import CPU_LIBRARY, Recorders
 from gpuwatch.system import elf, procfs
 from gpuwatch.system.memory import Memory, UnreadableError
@@ -19,6 +22,7 @@ from gpuwatch.system.memory import Memory, UnreadableError
 C10D = "torch.distributed.distributed_c10d"
 GPU_DRIVERS = ("libcuda.so", "libamdhip64.so")
 _WAIT = "_ZN4c10d{}4waitENSt6chrono8durationIlSt5ratioILl1ELl1000EEEE"
+_GRAPH_TASK_ID = "_ZN5torch8autograd12_GLOBAL__N_113graph_task_idE"  # autograd numbers its runs
 _WAITS = {
     CPU_LIBRARY: {
         _WAIT.format("16ProcessGroupGloo8RecvWork"): "irecv",
@@ -56,6 +60,7 @@ class Target:
         self.allocator = Allocator(pid, self.memory)
         self.waits: dict[range, str] = {}  # where torch's native wait functions are
         self._searched: set[str] = set()
+        self._counters, self._backward_passes = Counters(), 0
         self._groups: tuple[object, list[Group]] = (None, [])
         self.groups_read_at = -math.inf
         self._virtual_size = 0
@@ -87,7 +92,10 @@ class Target:
             for name in _WAITS.keys() & self.libraries.keys() - self._searched:
                 self._searched.add(name)
                 with contextlib.suppress(UnreadableError):
-                    found = elf.locate(self.pid, self.libraries[name], tuple(_WAITS[name]))
+                    wanted = (*_WAITS[name], *[_GRAPH_TASK_ID] * (name == CPU_LIBRARY))
+                    found = elf.locate(self.pid, self.libraries[name], wanted)
+                    if counter := found.pop(_GRAPH_TASK_ID, None):
+                        self._backward_passes = counter.start
                     self.waits |= {span: _WAITS[name][symbol] for symbol, span in found.items()}
 
     def _torch_package(self) -> str:
@@ -97,6 +105,14 @@ class Target:
                 return os.path.dirname(self.python.objects.text(file))
         library = self.libraries.get(CPU_LIBRARY)
         return os.path.dirname(os.path.dirname(library.path)) if library else ""
+
+    def step_counts(self, frames: Sequence[interpreter.PyFrame]) -> dict[str, int]:
+        """The numbers that may count the steps of the thread with these frames."""
+        found = self._counters.read(self.python, frames) if self.python else {}
+        if self._backward_passes:
+            with contextlib.suppress(UnreadableError):
+                found[BACKWARD_PASSES] = self.memory.word(self._backward_passes)
+        return found
 
     def has_library(self, *prefixes: str) -> bool:
         return any(name.startswith(prefixes) for name in self.libraries)

@@ -35,6 +35,8 @@ HELP = {
     "gpu_ecc_errors_total": "ECC errors since the driver was loaded.",
     "gpu_processes": "Processes on the GPU.",
     "gpu_memory_utilization_ratio": "The share of time in which GPU memory was read or written.",
+    "gpu_sm_activity_ratio": "The share of the SMs that were busy.",
+    "gpu_tensor_activity_ratio": "The share of time in which the tensor cores were busy.",
     "gpu_process_utilization_ratio": "The part of the GPU's utilisation that a job has.",
     "gpu_link_bytes_per_second": "Traffic to or from the GPU, over PCIe or NVLink.",
     "port_up": "Whether an InfiniBand or RoCE port is active.",
@@ -48,6 +50,7 @@ HELP = {
     "job_progress_age_seconds": "Time since a rank on this host enqueued a collective.",
     "job_step_seconds": "The time of one step.",
     "job_lost_ratio": "The share of its time that a job loses to a straggler.",
+    "job_time_ratio": "The share of its time in a phase, when it was last sampled.",
     "rank_late_seconds": "How much later than the others on its host a rank comes, in each step.",
     "rank_state": "1 for the state that the rank is in.",
     "rank_collectives_enqueued_total": "The number of the rank's last collective in a group.",
@@ -130,6 +133,8 @@ def _gpu(gpu: Gpu) -> Iterator[Sample]:
     yield "gpu_ecc_errors_total", labels | {"type": "uncorrected"}, gpu.ecc_uncorrected
     yield "gpu_processes", labels, None if gpu.processes is None else len(gpu.processes)
     yield "gpu_memory_utilization_ratio", labels, _times(gpu.memory_utilization_percent, 0.01)
+    yield "gpu_sm_activity_ratio", labels, _times(gpu.sm_activity_percent, 0.01)
+    yield "gpu_tensor_activity_ratio", labels, _times(gpu.tensor_activity_percent, 0.01)
     # Not by pid, which would make a series for each process that ever ran.
     shares: Counter[tuple[str, str]] = Counter()
     for process in gpu.processes or ():
@@ -157,6 +162,8 @@ def _jobs(measures: Measures) -> Iterator[Sample]:
         yield "job_progress_age_seconds", labels, job.seconds_since_progress
         yield "job_step_seconds", labels, job.step_seconds
         yield "job_lost_ratio", labels, job.pace.lost_share
+        for phase, share in (job.time_shares or {}).items():
+            yield "job_time_ratio", labels | {"phase": phase}, share
         yield from _memory(job, labels | {"host": measures.report.host})
         late = {rank.rank: rank.late_seconds for rank in job.pace.ranks}
         states = {row.rank: row.state for row in job.ranks}

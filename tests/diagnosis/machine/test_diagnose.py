@@ -209,3 +209,23 @@ def test_the_line_decides_how_grave_it_is(line, expected):
         assert [(f.kind, f.severity, words in f.advice) for f in findings] == [
             (kind, severity, True)
         ]
+
+
+@pytest.mark.parametrize("works_every", [None, 1800])
+def test_whoever_holds_a_gpu_for_an_hour_with_no_work_on_it(works_every):
+    health, told = MachineDiagnosis(MachineSettings()), {}
+    for now in range(0, 3700, 20):
+        state = machine(20 * GIB)
+        load = 30 * bool(works_every and now % works_every == 0)
+        state = replace(
+            state,
+            gpus=(replace(state.gpus[0], utilization_percent=load),),
+            processes=(ProcessUse(7, 1, "notebook", "ada"),),
+        )
+        for verdict in health.diagnose(state, now):
+            told[now] = machine_finding(verdict, state.host, state.source)
+    if works_every:
+        assert not told
+    else:
+        assert (min(told), told[3600].kind, told[3600].severity) == (3600, "idle_gpu", "info")
+        assert "ada's notebook (pid 7) holds 20.0 GiB of GPU 0" in told[3600].summary

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from gpuwatch.diagnosis.machine.hardware import HardwareDiagnosis
 from gpuwatch.diagnosis.machine.holders import Holders
+from gpuwatch.diagnosis.machine.idleness import Idleness
 from gpuwatch.diagnosis.machine.leaks import LeakDiagnosis
 from gpuwatch.diagnosis.machine.links import LinkDiagnosis
 from gpuwatch.diagnosis.machine.memory import MemoryDiagnosis
@@ -23,6 +24,7 @@ class MachineDiagnosis:
         self._hardware, self._links = HardwareDiagnosis(settings), LinkDiagnosis(settings)
         self._memory = MemoryDiagnosis(settings.sustained)
         self.leaks, self._holders = LeakDiagnosis(settings.sustained), Holders()
+        self._idleness = Idleness()
         self._used: dict[tuple[int, str], float] = {}  # (pid, GPU) -> when it was last seen there
         self._ignored = settings.ignored_links
 
@@ -80,7 +82,8 @@ class MachineDiagnosis:
         self._holders.update(state, now)
         faults = [*self._hardware.diagnose(state, now), *self._links.diagnose(state, now)]
         leaks = self.leaks.diagnose(state, now)
-        return [*faults, *leaks, *self._memory.diagnose(state, now, leaks)]
+        idle = self._idleness.diagnose(state, now, self.leaks.sustained)
+        return [*faults, *leaks, *self._memory.diagnose(state, now, leaks), *idle]
 
     def memory_past(self, now: float) -> MemoryPast:
         return MemoryPast(self._holders.recent(now), self.leaks.rises)

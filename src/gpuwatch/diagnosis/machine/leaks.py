@@ -36,6 +36,7 @@ class LeakDiagnosis:
     def __init__(self, sustained: float) -> None:
         self.sustained = sustained  # a process that is already followed keeps its window
         self._trends: dict[Hashable, Trend] = {}
+        self._containers: dict[Hashable, Container | None] = {}  # of the series that grow
         self._loading = Loading()
         self._rose_at: dict[int, float] = {}  # by pid
         self._rises: dict[int, tuple[float, Rise]] = {}  # by pid, with when it was last seen
@@ -54,6 +55,7 @@ class LeakDiagnosis:
         self._rose_at = {pid: at for pid, at in self._rose_at.items() if at > recent}
         self._rises = {pid: seen for pid, seen in self._rises.items() if seen[0] > recent}
         known, self._trends, found = self._trends, {}, defaultdict(list)
+        named, self._containers = self._containers, {}
         for series in _all_series(state):
             use, gpu, torch = series.use, series.gpu, series.torch
             place = torch.device if torch else gpu and gpu.identity
@@ -62,7 +64,9 @@ class LeakDiagnosis:
             loading = self._loading.explains(use.pid, on_host=gpu is None)
             freed = torch.freed_bytes if torch else 0
             if growth := trend.update(now, series.value, series.room, freed=freed, loading=loading):
+                # A job that handles its out-of-memory error may empty the container first.
                 container = _holder(series, growth, state.growing.get(use.pid, ()))
+                container = self._containers[key] = container or named.get(key)
                 self._note(leak := _Leak(series, growth, container), now)
                 if _is_sure(leak):
                     # The ranks of a job run the same code, and so have the same leak.

@@ -13,7 +13,7 @@ from gpuwatch.model.kinds import Kind
 from gpuwatch.model.links import Flaw
 from gpuwatch.model.machine import MachineVerdict, Trouble
 from gpuwatch.model.report import Source
-from gpuwatch.model.text import count, size, who
+from gpuwatch.model.text import count, duration, size, spans, who
 
 _LINES, _EVENTS = 8, 4  # of one GPU: those that are kept, and those that are named
 _STUCK_DRIVER = "Jobs on these GPUs may be stuck too. See dmesg; a reboot is the usual repair."
@@ -30,7 +30,7 @@ def machine_finding(verdict: MachineVerdict, host: str | None, driver: Source | 
         _authors(verdict)
         if happened
         else ranks
-        if leaks or verdict.trouble is Trouble.ORPHANED
+        if leaks or verdict.trouble in (Trouble.ORPHANED, Trouble.IDLE)
         else ()
     )
     line = verdict.container.frame if verdict.container else None
@@ -155,6 +155,14 @@ def _words(verdict: MachineVerdict, host: str | None, driver: Source | None) -> 
                 f"{uses[0].name} ({who((None, pid) for pid in pids)}) holds {held}GPU memory, "
                 "and its launcher has gone",
                 f"Nothing will clean it up. If the job is over: kill {' '.join(map(str, pids))}",
+            )
+        case Trouble.IDLE:
+            whose = f"{uses[0].user}'s " * bool(uses[0].user)
+            held = f"GPU{'s' * (len(verdict.gpus) > 1)} {spans(g.index for g in verdict.gpus)}"
+            return Words(
+                f"{whose}{uses[0].name} ({who((None, use.pid) for use in uses)}) holds {amount} of "
+                f"{held}, and has run nothing there for {duration(verdict.lasted)}",
+                "If it is a forgotten notebook or job, ending it frees the GPU.",
             )
         case Trouble.SHM_FULL:
             return Words(

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuwatch.model.stacks import Frame, is_user_file, is_user_frame
+from gpuwatch.sensors.cpython.counters import COUNTER
 from gpuwatch.sensors.cpython.instances import attributes, class_attributes, members, type_name
 from gpuwatch.sensors.cpython.interpreter import Interpreter, PyFrame
 from gpuwatch.sensors.cpython.objects import Objects
@@ -17,7 +18,6 @@ _SEARCHED = 48  # a container with more items than this holds data, and is not s
 _LIST, _DICT, _CLASS = 1 << 25, 1 << 29, 1 << 31  # a type's flags
 _NO_CONTAINERS = {"str", "float", "bool", "NoneType", "bytes", "function", "Tensor", "Parameter"}
 _TORCHS_OWN = re.compile(r"^__|_hooks|^_(parameters|buffers|non_persistent_buffers_set)$")
-_COUNTER = re.compile(r"(?i)(^|[._])(steps?|i|it|iter|iteration|batch_idx|batch_index)$")
 LRU_CACHE = "functools._lru_cache_wrapper"
 # The offsets of members that are in no header, and are the same from Python 3.10 to 3.14.
 _DEQUE_RIGHT_BLOCK, _DEQUE_RIGHT_INDEX, _DEQUE_LIMIT = 32, 48, 64
@@ -97,7 +97,7 @@ class Walk:
         while queue and len(seen) < _MOST_OBJECTS:
             reached, depth = queue.popleft()
             with contextlib.suppress(UnreadableError):
-                if _COUNTER.search(reached.name):
+                if COUNTER.search(reached.name):
                     self._count(reached)
                 if reached.address not in seen:
                     seen.add(reached.address)

@@ -94,20 +94,20 @@ class Interpreter:
         self._keys: dict[tuple[int, str], int] = {}
         self._misses: dict[tuple[int, str], set[int]] = {}
 
-    def _state(self) -> int:
+    def state(self) -> int:
         """The main interpreter's address; 0 before start-up and after finalisation."""
         return self._memory.word(self._runtime + self._at["interpreter"])
 
     def gil(self) -> range:
         """Where the GIL is, with the mutexes and conditions that threads wait on for it."""
-        at, state = self._at["gil"], self._state()
+        at, state = self._at["gil"], self.state()
         start = self._runtime + at if self._minor < 12 else state and self._memory.word(state + at)
         return range(start, start and start + _GIL_SIZE)
 
     def threads(self) -> list[PyThread]:
         """Each thread's frames, innermost first. A running thread's may be cut short."""
         memory, at = self._memory, self._at
-        if not (state := self._state()):
+        if not (state := self.state()):
             return []
         gil = self.gil().start
         locked = gil and memory.read(gil + at["gil_locked"], 4) == b"\1\0\0\0"
@@ -165,14 +165,21 @@ class Interpreter:
 
     def _frame(self, address: int, block: Block) -> PyFrame:
         at = self._at
-        code_address = block.word(at["frame_code"]) & ~3  # 3.14 tags its references
-        code = self.objects.code(code_address)
-        if self._minor == 10:
-            offset = 2 * struct.unpack_from("<i", block.data, at["frame_position"])[0]
-        else:
-            offset = block.word(at["frame_position"]) - code_address - at["code_body"]
+        kind = "<i" if self._minor == 10 else "<Q"
+        (position,) = struct.unpack_from(kind, block.data, at["frame_position"])
+        code, frame = self._decode(block.word(at["frame_code"]), position)
         entry = self._minor == 10 or (self._minor == 11 and block.data[at["frame_entry"]] == 1)
-        return PyFrame(self.objects.frame(code, offset), entry, address, code)
+        return PyFrame(frame, entry, address, code)
+
+    def _decode(self, reference: int, position: int) -> tuple[Code, Frame]:
+        address = reference & ~3  # 3.14 tags its references
+        code = self.objects.code(address)
+        offset = 2 * position if self._minor == 10 else position - address - self._at["code_body"]
+        return code, self.objects.frame(code, offset)
+
+    def frame_at(self, code: int, position: int) -> Frame:
+        """From the two words of a frame that say where it is."""
+        return self._decode(code, position)[1]
 
     def variables(self, frame: PyFrame) -> tuple[int, ...]:
         """Where a frame's variables point. Their values are never read."""
@@ -236,7 +243,7 @@ class Interpreter:
 
     def _find_modules(self) -> int:
         """sys.modules, found by content: its offset moves between patch releases."""
-        if not self._modules and (state := self._state()):
+        if not self._modules and (state := self.state()):
             data = self._memory.read_some(state, 1 << 14)
             for (pointer,) in struct.iter_unpack("<Q", data[: len(data) & ~7]):
                 if pointer > 0xFFFF and self.objects.is_a(pointer, "PyDict_Type"):

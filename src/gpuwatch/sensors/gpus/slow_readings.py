@@ -21,6 +21,7 @@ _FAILED_RECOVERIES = 214  # for each link, from NVLink 5 on
 # The field that sums a counter over all links, and the counter's number in the older call.
 _NVLINK_ERRORS = {"nvlink_replay": (52, 0), "nvlink_recovery": (59, 1), "nvlink_crc": (38, 2)}
 _FABRIC_STATES = {1: "not started", 2: "in progress", 3: "registered"}
+_ACTIVITIES = {"sm_activity_percent": 2, "tensor_activity_percent": 5}  # GPM's numbers for them
 _OUT_OF_DATE = 3  # periods
 
 
@@ -30,6 +31,7 @@ class SlowReadings:
         self._calls = Calls()
         self._latest: tuple[float, dict[str, Any]] = 0.0, {}
         self._moved: tuple[float, list[int | None]] | None = None
+        self._gpm: list[Any] | None = None  # two samples, the newer last; none if it has no GPM
         self.first = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -75,6 +77,7 @@ class SlowReadings:
             "pcie_rx_bytes_per_second": received and received * 1024,
             **(self._nvlink_traffic() if up else {}),
             "shares": self._shares(),
+            **self._activity(),
         }
 
     def _nvlinks(self) -> tuple[list[int], list[int]]:
@@ -130,6 +133,24 @@ class SlowReadings:
         # A vGPU or MIG guest has no part in the fabric, and is told that as "not supported".
         failed = info.status not in (nvml.NVML_SUCCESS, nvml.NVML_ERROR_NOT_SUPPORTED)
         return "failed" if state == "registered" and failed else state
+
+    def _activity(self) -> dict[str, int]:
+        """From Hopper on, two samples give how busy the SMs and their tensor cores were between."""
+        ask, first = self._calls.ask, self._gpm is None
+        if self._gpm is None:
+            support = ask("nvmlGpmQueryDeviceSupport", self._handle)
+            has_gpm = support is not None and support.isSupportedDevice
+            self._gpm = [ask("nvmlGpmSampleAlloc") for _ in range(2 if has_gpm else 0)]
+        self._gpm.reverse()
+        if not self._gpm or ask("nvmlGpmSampleGet", self._handle, self._gpm[1]) is None or first:
+            return {}
+        request = nvml.c_nvmlGpmMetricsGet_t(nvml.NVML_GPM_METRICS_GET_VERSION, 2, *self._gpm)
+        for metric, number in zip(request.metrics, _ACTIVITIES.values(), strict=False):
+            metric.metricId = number
+        if ask("nvmlGpmMetricsGet", request) is None:
+            return {}
+        answers = zip(_ACTIVITIES, request.metrics, strict=False)
+        return {n: round(m.value) for n, m in answers if not m.nvmlReturn and 0 <= m.value <= 100}
 
     def _shares(self) -> dict[int, int] | None:
         """Each process's part of the utilisation. One that has no sample has used nothing."""

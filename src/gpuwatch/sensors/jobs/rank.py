@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gpuwatch.model.frames import duty_of
 from gpuwatch.model.jobs import KEPT_SAMPLES, Activity, Call, RankState
+from gpuwatch.model.samples import Counted
 from gpuwatch.model.stacks import Frame, ThreadStack
 from gpuwatch.sensors.collectives.registry import SOURCES
 from gpuwatch.sensors.collectives.source import QUIET, Sample
@@ -117,9 +118,16 @@ class RankSensor:
             activity=tuple(self._activity),
             awaits_input=any(map(awaits_input, (state.pid, *state.children[:16]))),
             stopped_alone=usage.state == "stopped" and is_stopped_alone(state.pid),
+            counted=self._count(lead, now, has_run=has_run) if newest is None else None,
             on_gpu=on_gpu,
             frozen_since=self._lead_stack.since if on_gpu and lead else None,
         )
+
+    def _count(self, lead: PyThread | None, now: float, *, has_run: bool) -> Counted | None:
+        """A job with no collectives shows its steps only by its own counters."""
+        if (last := self.state.counted) is not None and not has_run:
+            return Counted(now, last.values)
+        return Counted(now, self.target.step_counts(lead.frames)) if lead else None
 
     def _make_room(self) -> None:
         """The first sample at a place stays, as it alone says how long a long wait has lasted."""

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 from gpuwatch.model.report import Source
 from gpuwatch.model.text import by_pid
+from gpuwatch.sensors.allocator import LIBRARY
 from gpuwatch.sensors.jobs.rank import RankSensor
-from gpuwatch.sensors.memory.allocator import LIBRARY
 
 PERMISSION_REMEDY = (
     "Run gpuwatch with sudo, or install the gpuwatch service, "

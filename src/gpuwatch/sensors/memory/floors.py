@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from gpuwatch.model.memory import TorchMemory
-from gpuwatch.sensors.memory.allocator import Allocator
+from gpuwatch.sensors.allocator import Allocator
 from gpuwatch.system import procfs
 from gpuwatch.system.memory import UnreadableError
 

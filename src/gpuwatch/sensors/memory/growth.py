@@ -50,8 +50,9 @@ class _Process:
         self.due = now + min(_LONGEST_PAUSE, (now - self._began) / 8)
         with contextlib.suppress(OSError, UnreadableError):
             self._target = self._target or Target(self._pid, torch=False)
-            if (python := self._target.python) is not None:
-                self._compare(python, Walk(python), now)
+            # A process that has left the user's code is on its way out, and frees everything.
+            if (python := self._target.python) is not None and (walk := Walk(python)).frames:
+                self._compare(python, walk, now)
 
     def _compare(self, python: Interpreter, walk: Walk, now: float) -> None:
         # What a function reaches is out of sight between its calls, so it is read by its address.

@@ -91,12 +91,14 @@ def _busy(gpu: Gpu, width: int) -> list[Span]:
 def _traffic_columns(gpus: Sequence[Gpu]) -> list[Column[Gpu]]:
     """Those for which some GPU has a reading."""
     cells: dict[str, Callable[[Gpu], str]] = {
+        "SMs": lambda gpu: reading(gpu.sm_activity_percent, "%"),
+        "tensor": lambda gpu: reading(gpu.tensor_activity_percent, "%"),
         "mem busy": lambda gpu: reading(gpu.memory_utilization_percent, "%"),
         "PCIe/s": lambda gpu: _rates(gpu.pcie_rx_bytes_per_second, gpu.pcie_tx_bytes_per_second),
         "NVLink/s": lambda g: _rates(g.nvlink_rx_bytes_per_second, g.nvlink_tx_bytes_per_second),
     }
     return [
-        Column(title, cell, len(title), right=True, spare=3)
+        Column(title, cell, max(4, len(title)), right=True, spare=3)
         for title, cell in cells.items()
         if any(cell(gpu) != "?" for gpu in gpus)
     ]

@@ -7,6 +7,8 @@ from gpuwatch.model.text import count
 from gpuwatch.tui.draw.text import Row, Span, badge, faint, fit, joined, length
 from gpuwatch.tui.scene import Scene
 
+_MOST_OF_IT = 0.5
+
 
 def status_row(scene: Scene | None, origin: str, problem: str | None, width: int) -> Row:
     """`problem` says why the report is out of date, or why there is none."""
@@ -29,6 +31,11 @@ def status_row(scene: Scene | None, origin: str, problem: str | None, width: int
         Span(count(len(report.gpus), "GPU") if report.gpus else ""),
     )
     left = [badge(report.status.upper(), report.status), Span(" "), *joined(counts)]
+    losses = [(each.lost_share or 0, each.job_name) for each in scene.open if each.counts]
+    share, name = max(losses, key=lambda each: each[0], default=(0, None))
+    if report.status == "ok" and share >= _MOST_OF_IT:
+        loss = Span(f"{name} loses {share:.0%} of its time", "info")
+        left = [badge("SLOW", "info"), Span(" "), *joined((loss, *counts))]
     right = [faint(f" ({origin}) {when} ")]
     return Row([*fit(left, width - length(right)), *right])
 

@@ -11,7 +11,9 @@ from gpuwatch.model.incidents import RankRow
 from gpuwatch.model.report import Job
 from gpuwatch.model.text import who
 from gpuwatch.present.machine import job_size, step_time, without_folders
+from gpuwatch.tui.backend.profiles import LiveProfile
 from gpuwatch.tui.draw import alerts, jobs
+from gpuwatch.tui.draw.profile import profile_rows
 from gpuwatch.tui.draw.source import source_rows
 from gpuwatch.tui.draw.strip import collective_strip
 from gpuwatch.tui.draw.text import Row, Span, faint, fit, heading, joined, length, wrapped
@@ -22,6 +24,7 @@ from gpuwatch.tui.widgets.banner import Banner
 from gpuwatch.tui.widgets.sheet import MARGINS
 
 _LEAST_RANKS, _RANKS_HEADER, _SOURCE_LINES = 4, 2, 9
+_MEMORY_ROWS, _PROFILE_ROWS = 5, 13
 _SIDE_BY_SIDE = 170
 
 
@@ -41,6 +44,7 @@ class JobsPage(Page):
         Binding("k", "signal", "Signal", tooltip="Send this rank a signal, after confirmation"),
     ]
     _chosen: str | None = None
+    _live: LiveProfile | None = None
 
     def compose(self) -> ComposeResult:
         self._about = Banner(self.shell.palette, "about-job")
@@ -144,10 +148,18 @@ class JobsPage(Page):
     def _draw_pictures(self, scene: Scene, job: Job, width: int, height: int) -> list[Row]:
         incident, culprits = scene.incident_of(job), scene.culprits(job)
         in_trouble = incident is not None and (incident.is_about_a_hang or incident.event)
-        if jobs.has_vitals(job) and not (job.recent or in_trouble):
-            return []  # nobody waits for anybody, so its memory and time get the room
-        gap = [Row()] * (self.lines >= TALL)
+        gap, profile = [Row()] * (self.lines >= TALL), None
+        if job.state == "running":
+            self._live = self._live or LiveProfile()
+            profile = self._live.of(job)
+        if (profile or jobs.has_vitals(job)) and not (job.recent or in_trouble):
+            # Nobody waits for anybody, so its time and its memory get the room.
+            room = height - _MEMORY_ROWS * jobs.has_vitals(job)
+            return profile_rows(profile, width, min(room, _PROFILE_ROWS))
         rows = [heading("Who waits for whom", width), *wait_picture(job, incident, culprits, width)]
+        if profile is not None:
+            timed = profile_rows(profile, width, min(max(height // 2, 4), _PROFILE_ROWS))
+            rows = [*timed, *gap, *rows] if culprits else timed
         rows += [*gap, heading("Recent collectives", width)]
         rows += collective_strip(job, culprits, width, height - len(rows))
         ranks = self._ranks(scene, job)

@@ -1,0 +1,116 @@
+"""`gpuwatch profile` against jobs that time their own phases.
+
+python benchmarks/time_shares.py causes [NAME...]    each way to lose time, and its repair
+python benchmarks/time_shares.py frameworks PYTHON   Trainer and Lightning, in that environment
+python benchmarks/time_shares.py cost                its CPU beside py-spy's, and the slowdown
+"""
+
+import contextlib
+import itertools
+import os
+import resource
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from common import installed, processes, sandbox, spread, table
+from support.timing import compare, own_shares, start_timed
+
+CAUSES = {
+    "no_workers": "decode_clip",
+    "few_workers": "decode_clip",
+    "slow_function": "augment",
+    "short_epochs": "persistent_workers",
+    "slow_storage": "slow storage",
+    "checkpoints": "checkpoints",
+    "evaluates": "evaluation",
+    "recompiles": "recompilation",
+    "collects": "garbage collector",
+    "scores": "score_predictions",
+    "throttled": "CPU quota",
+    "many_threads": "OMP_NUM_THREADS",
+}
+
+
+@contextlib.contextmanager
+def quota(share):
+    """The start of a command that runs in a cgroup with that share of a core. It needs root."""
+    old = Path("/sys/fs/cgroup/cpu").is_dir()
+    cgroup = Path("/sys/fs/cgroup", "cpu" * old, f"gpuwatch-{os.getpid()}")
+    cgroup.mkdir()
+    try:
+        (cgroup / ("cpu.cfs_quota_us" if old else "cpu.max")).write_text(str(int(share * 100_000)))
+        yield "sh", "-c", f'echo $$ > {cgroup}/cgroup.procs && exec "$@"', "sh"
+    finally:
+        cgroup.rmdir()
+
+
+def profiled(name, *, fixed):
+    limited = quota(0.4) if name == "throttled" and not fixed else contextlib.nullcontext(())
+    with limited as prefix, sandbox() as box:
+        return compare(box, start_timed(box, name, *["fixed"] * fixed, prefix=prefix))
+
+
+def causes(*names):
+    row = table("Job", "Error, points", "Step, ours / its own", "Named", "Quiet once fixed", "Gain")
+    for name in names or CAUSES:
+        slow, fast = profiled(name, fixed=False), profiled(name, fixed=True)
+        print(slow.advice, fast.advice, slow.job["time_shares"], slow.own, file=sys.stderr)
+        row(
+            name,
+            f"{100 * max(slow.error(), fast.error()):.1f}",
+            f"{(slow.job['step_seconds'] or 0) / slow.own['step']:.2f}",
+            CAUSES[name] in slow.advice,
+            not fast.advice,
+            f"{slow.own['step'] / fast.own['step']:.1f}x",
+        )
+
+
+def frameworks(python):
+    row = table(
+        "Job", "Ranks", "Workers", "Data", "Error, points", "Step, ours / its own", "Advice"
+    )
+    program = processes.PROGRAMS / "timed_frameworks.py"
+    shapes = [(1, 0, 0), (1, 0, 0.03), (1, 1, 0.05), (2, 0, 0), (2, 1, 0.05)]
+    for name, (ranks, workers, delay) in itertools.product(("trainer", "lightning"), shapes):
+        with sandbox() as box:
+            job = start_timed(
+                box, name, workers, delay, python=python, program=program, ranks=ranks
+            )
+            found = compare(box, job)
+        print(found.advice, found.job["time_shares"], found.own, file=sys.stderr)
+        row(
+            *(name, ranks, workers, f"{found.own['data']:.0%}", f"{100 * found.error():.1f}"),
+            f"{(found.job['step_seconds'] or 0) / found.own['step']:.2f}",
+            "names decode_clip" if "decode_clip" in found.advice else found.advice or "none",
+        )
+
+
+def cost():
+    def cpu():
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    row = table("Profiler", "Seconds", "CPU seconds", "The job's step time, %")
+    with sandbox() as box:
+        job = start_timed(box, "healthy")
+        spy = [installed("py-spy"), "record", "--nonblocking", "-f", "speedscope", "-o", "spy"]
+        for seconds in (10, 30):
+            commands = {
+                "gpuwatch": [processes.GPUWATCH, "profile", job.pid, "--for", seconds, "-o", "own"],
+                "py-spy": [*spy, "--subprocesses", "--pid", job.pid, "--duration", seconds],
+            }
+            used, slower = ({name: [] for name in commands} for _ in range(2))
+            for name in [*commands] * (50 // seconds):
+                own_shares(job)
+                time.sleep(5)
+                alone, before = own_shares(job)["step"], cpu()
+                box.start(commands[name], stdout=processes.subprocess.DEVNULL).wait()
+                used[name].append(cpu() - before)
+                slower[name].append(100 * (own_shares(job)["step"] / alone - 1))
+            for name in commands:
+                row(name, seconds, f"{statistics.median(used[name]):.2f}", spread(slower[name]))
+
+
+if __name__ == "__main__":
+    {"causes": causes, "frameworks": frameworks, "cost": cost}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,1 @@
+"""Where a job's time goes, and what keeps its GPU waiting."""

@@ -1,0 +1,115 @@
+"""Sampled stacks of a process and of those that work for it, and what is made of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpuwatch.model.frames import Phase
+from gpuwatch.model.stacks import Frame
+
+BACKWARD_PASSES = "backward passes"  # the name of autograd's own counter, among a job's variables
+
+
+class Call(Enum):
+    """What the text of a stack's innermost line shows it to call."""
+
+    PEERS = auto()  # a wait for other ranks
+    GPU = auto()  # a wait for all that its GPU was given
+    MATH = auto()  # an operation on tensors
+
+
+class Thread(Enum):
+    RUNS = auto()
+    SLEEPS = auto()
+    READS = auto()  # it is blocked in a call that reads, or on a page from the disk
+    DISK_WAIT = auto()  # so that not even a signal would wake it
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """One object stands for all samples of one stack, so that it is worked out only once."""
+
+    frames: tuple[Frame, ...]  # innermost first
+    call: Call | None = None
+
+
+class Sample(NamedTuple):
+    stack: Stack
+    thread: Thread = Thread.RUNS
+    collecting: bool = False  # Python's garbage collector is at work
+
+
+class Counted(NamedTuple):
+    """The variables that may count a job's steps, at one moment."""
+
+    at: float
+    values: Mapping[str, int]
+
+
+class Cores(NamedTuple):
+    """What the scheduler gave a process. Shares are of the time sampled."""
+
+    queued: float = 0.0  # its lead thread could run, and had no core
+    throttled: float = 0.0  # its cgroup had used up its CPU quota
+    allowed: float = 0.0  # cores, by its affinity
+    quota: float | None = None  # cores, by its cgroup
+    free: float = 0.0  # cores that it could have had as well
+    busy_threads: int = 0
+
+
+class Recording(NamedTuple):
+    pid: int
+    rank: int | None
+    on_gpu: bool
+    seconds: float
+    samples: Sequence[Sample]  # of its lead thread, in order
+    cores: Cores = Cores()
+    helpers: Mapping[str, Sequence[Sample]] = {}  # its workers and its other threads, by name
+    workers: int = 0  # the child processes that it has at a time
+    recompiles: int = 0  # of the function that torch.compile has compiled most often
+    counted: Sequence[Counted] = ()
+
+
+class HotLine(Struct, frozen=True):
+    phase: Phase
+    frame: Frame
+    share: float
+
+
+class TimeProfile(Struct, frozen=True):
+    """Where a job's time went, over all its ranks on this host."""
+
+    seconds: float
+    samples: int
+    shares: dict[Phase, float]
+    lines: tuple[HotLine, ...]  # the costliest first
+    worker_lines: tuple[HotLine, ...] = ()  # with shares of the workers' time
+    step_seconds: float | None = None
+
+
+class Waste(Enum):
+    NO_LOADER = auto()  # it reads its data in the loop, with no DataLoader
+    NO_WORKERS = auto()
+    SLOW_WORKERS = auto()
+    RESTARTED_WORKERS = auto()
+    SLOW_STORAGE = auto()
+    CHECKPOINTS = auto()
+    EVALUATION = auto()
+    RECOMPILATION = auto()
+    GARBAGE_COLLECTOR = auto()
+    HOST_CODE = auto()
+    QUOTA = auto()
+    TOO_MANY_THREADS = auto()
+
+
+class Underuse(NamedTuple):
+    waste: Waste
+    lost_share: float
+    recording: Recording  # of the rank that loses most
+    frame: Frame | None = None  # the hottest line of the function at fault
+    frame_share: float = 0.0  # of the time of the thread, or of the workers, that it is in
+    in_helpers: bool = False
+    mostly_asleep: bool = False  # whoever loads its data

@@ -1,0 +1,1 @@
+"""Samples stacks many times a second, with no pause."""

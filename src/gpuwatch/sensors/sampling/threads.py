@@ -1,0 +1,101 @@
+"""Samples one thread of a process."""
+
+import contextlib
+import re
+
+from gpuwatch.model.frames import Phase, phase_shown
+from gpuwatch.model.samples import Call, Sample, Stack, Thread
+from gpuwatch.model.stacks import Frame, is_stdlib
+from gpuwatch.sensors.cpython import source
+from gpuwatch.sensors.cpython.interpreter import Interpreter, PyThread
+from gpuwatch.sensors.cpython.quick import QuickReader, RawStack
+from gpuwatch.system import procfs
+from gpuwatch.system.memory import UnreadableError
+
+_REMEMBERED = 4096  # stacks
+_CALLS = {
+    Call.PEERS: re.compile(r"\.wait\(\)"),
+    Call.GPU: re.compile(r"\.(item|cpu|tolist|cuda|to)\(|synchronize\(|block_until_ready\("),
+    Call.MATH: re.compile(r"\S @ \S|\b(torch|F|jnp)\.(?!save|load|distributed)[\w.]+\("),
+}
+_READS = {"read", "readv", "pread", "preadv", "open", "openat", "stat", "fstatat", "statx"}
+_READS |= {"recvfrom", "getdents"}
+
+
+class Stacks:
+    """One process's, each decoded once."""
+
+    def __init__(self, python: Interpreter) -> None:
+        self.pid, self.reader = python.pid, QuickReader(python)
+        self._frames: dict[tuple[int, int], Frame] = {}
+        self._by_raw: dict[RawStack, Stack] = {}
+        self._by_frames: dict[tuple[Frame, ...], Stack] = {}
+        self._calls: dict[Frame, Call | None] = {}
+
+    def of(self, raw: RawStack) -> Stack:
+        if (stack := self._by_raw.get(raw)) is None:
+            if len(self._by_raw) > _REMEMBERED:
+                self._frames, self._by_raw, self._by_frames = {}, {}, {}
+            fresh = tuple(each for each in raw if each not in self._frames)
+            self._frames.update(zip(fresh, self.reader.frames(fresh), strict=True))
+            frames = tuple(map(self._frames.__getitem__, raw))
+            stack = self._by_frames.get(frames) or Stack(frames, self._call_at(frames[0]))
+            self._by_raw[raw] = self._by_frames[frames] = stack
+        return stack
+
+    def _call_at(self, frame: Frame) -> Call | None:
+        if frame not in self._calls:
+            text = "" if _is_known(frame) else frame.source or source.line_at(self.pid, frame)
+            found = (call for call, pattern in _CALLS.items() if pattern.search(text))
+            self._calls[frame] = next(found, None)
+        return self._calls[frame]
+
+
+def _is_known(frame: Frame) -> bool:
+    """Its name says all that its text could, so its file need not be read."""
+    return is_stdlib(frame.file or "") or phase_shown([frame]) not in (None, Phase.COMPUTE)
+
+
+class ThreadSampler:
+    def __init__(self, stacks: Stacks, thread: PyThread) -> None:
+        self._stacks, self._address = stacks, thread.state
+        self.tid = thread.tid or stacks.pid
+        self.samples: list[Sample] = []
+        self._first_turns = self._turns()
+
+    def take(self) -> None:
+        """Raises OSError if the thread has ended."""
+        stacks, state = self._stacks, self._state()
+        for _ in range(2):
+            try:
+                if raw := stacks.reader.stack(self._address):
+                    collecting = state is Thread.RUNS and stacks.reader.is_collecting()
+                    self.samples.append(Sample(stacks.of(raw), state, collecting))
+                    return
+            except UnreadableError:
+                continue  # it returned from a frame while that was being read
+
+    def is_dormant(self) -> bool:
+        """It has hardly woken since its sampling began, so it feeds nobody."""
+        turns, first = self._turns(), self._first_turns
+        never_seen_to_run = all(sample.thread is not Thread.RUNS for sample in self.samples)
+        return turns is not None and first is not None and turns - first < 5 and never_seen_to_run
+
+    def _turns(self) -> int | None:
+        """How often it has been put on a core."""
+        with contextlib.suppress(OSError, IndexError):
+            return int(
+                procfs.read(f"/proc/{self._stacks.pid}/task/{self.tid}/schedstat").split()[2]
+            )
+        return None
+
+    def _state(self) -> Thread:
+        pid = self._stacks.pid
+        letter = procfs.read(f"/proc/{pid}/task/{self.tid}/stat", 128).rpartition(b") ")[2][:1]
+        if letter != b"S":
+            return Thread.DISK_WAIT if letter == b"D" else Thread.RUNS
+        try:
+            blocked = procfs.syscall(pid, self.tid)
+        except PermissionError:
+            blocked = None
+        return Thread.READS if blocked and blocked.name in _READS else Thread.SLEEPS
