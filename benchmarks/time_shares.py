@@ -9,12 +9,15 @@ import contextlib
 import itertools
 import os
 import resource
+import signal
 import statistics
 import sys
 import time
 from pathlib import Path
+from subprocess import DEVNULL
 
-from common import installed, processes, sandbox, spread, table
+from common import installed, processes, sandbox, table
+from nccl.bed import Bed
 from support.timing import compare, own_shares, start_timed
 
 CAUSES = {
@@ -67,6 +70,15 @@ def causes(*names):
         )
 
 
+def standin(python):
+    row = table("Job", "Data", "Error, points", "Advice")
+    for name in ("healthy", "no_workers", "few_workers"):
+        with sandbox() as box:
+            env = Bed(python).use_standin(box.directory).env | {"DEVICE": "cuda"}
+            found = compare(box, start_timed(box, name, python=python, env=env))
+        row(name, f"{found.own['data']:.0%}", f"{100 * found.error():.1f}", found.advice or "none")
+
+
 def frameworks(python):
     row = table(
         "Job", "Ranks", "Workers", "Data", "Error, points", "Step, ours / its own", "Advice"
@@ -91,26 +103,44 @@ def cost():
     def cpu():
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
-    row = table("Profiler", "Seconds", "CPU seconds", "The job's step time, %")
+    row = table("Profiler", "CPU seconds in 10 s", "In 30 s", "The job's step time, %")
     with sandbox() as box:
         job = start_timed(box, "healthy")
         spy = [installed("py-spy"), "record", "--nonblocking", "-f", "speedscope", "-o", "spy"]
-        for seconds in (10, 30):
-            commands = {
-                "gpuwatch": [processes.GPUWATCH, "profile", job.pid, "--for", seconds, "-o", "own"],
-                "py-spy": [*spy, "--subprocesses", "--pid", job.pid, "--duration", seconds],
-            }
-            used, slower = ({name: [] for name in commands} for _ in range(2))
-            for name in [*commands] * (50 // seconds):
-                own_shares(job)
-                time.sleep(5)
-                alone, before = own_shares(job)["step"], cpu()
-                box.start(commands[name], stdout=processes.subprocess.DEVNULL).wait()
-                used[name].append(cpu() - before)
-                slower[name].append(100 * (own_shares(job)["step"] / alone - 1))
-            for name in commands:
-                row(name, seconds, f"{statistics.median(used[name]):.2f}", spread(slower[name]))
+        commands = {
+            "gpuwatch": [processes.GPUWATCH, "profile", job.pid, "-o", "own", "--for"],
+            "py-spy": [*spy, "--subprocesses", "--pid", job.pid, "--duration"],
+        }
+
+        def start(name, seconds):
+            return box.start([*commands[name], seconds], stdout=DEVNULL, stderr=DEVNULL)
+
+        def used(name, seconds):
+            before = cpu()
+            start(name, seconds).wait()
+            return f"{cpu() - before:.2f}"
+
+        for name in commands:
+            row(name, used(name, 10), used(name, 30), slowdown(job, start(name, 999)))
+
+
+def slowdown(job, profiler):
+    """The profiler runs in every other quarter of a second, for a minute. A 95% interval."""
+    time.sleep(2)
+    steps = []
+    for number in itertools.islice(itertools.cycle((signal.SIGSTOP, signal.SIGCONT)), 241):
+        profiler.send_signal(number)
+        own_shares(job)
+        time.sleep(0.25)
+        steps.append(own_shares(job)["step"])
+    profiler.kill()
+    profiler.wait()
+    slower = [200 * steps[n] / (steps[n - 1] + steps[n + 1]) - 100 for n in range(1, 240, 2)]
+    return (
+        f"{statistics.fmean(slower):+.1f} ± {2 * statistics.stdev(slower) / len(slower) ** 0.5:.1f}"
+    )
 
 
 if __name__ == "__main__":
-    {"causes": causes, "frameworks": frameworks, "cost": cost}[sys.argv[1]](*sys.argv[2:])
+    parts = {part.__name__: part for part in (causes, frameworks, standin, cost)}
+    parts[sys.argv[1]](*sys.argv[2:])

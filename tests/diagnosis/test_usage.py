@@ -56,6 +56,11 @@ LOSSES = {
         "14 cores are free: raise",
     ),
     "no free core": (WAITS, {"helpers": DECODES}, "make decode_clip faster"),
+    "idle workers": (
+        WAITS,
+        {"helpers": {"worker 1": [sample(WORKER, "queues.py:get")]}},
+        "mostly idle",
+    ),
     "storage": (WAITS, {"helpers": READS}, "slow storage"),
     "new workers": (
         sample("torch/utils/data/dataloader.py:_get_iterator"),

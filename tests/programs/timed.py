@@ -32,7 +32,7 @@ def timed(phase):
 
 
 def answer():
-    for _ in sys.stdin:
+    while os.read(0, 64):  # a thread that holds sys.stdin's lock would block each new worker
         total = spent.total()
         shares = {phase: seconds / total for phase, seconds in spent.items()}
         print(json.dumps(shares | {"step": total / max(1, steps[0])}), flush=True)

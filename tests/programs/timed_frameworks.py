@@ -17,7 +17,7 @@ spent, clock = collections.Counter(), {"at": time.perf_counter(), "steps": 0, "c
 
 
 def answer():
-    for _ in sys.stdin:
+    while os.read(0, 64):  # a thread that holds sys.stdin's lock would block each new worker
         total = spent.total()
         shares = {phase: seconds / total for phase, seconds in spent.items()}
         step = total / max(1, clock["steps"] - clock["counted"])

@@ -1,6 +1,7 @@
 """Profiles a job that times its own phases, such as programs/timed.py."""
 
 import json
+import os
 import subprocess
 import sys
 from typing import NamedTuple
@@ -28,16 +29,18 @@ def start_timed(
     """Returns its first rank, once that steps."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     shared = {"WORLD_SIZE": str(ranks), "MASTER_PORT": free_port()}
+    log = os.open(box.directory / "job.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     started = [
         box.start(
             [*prefix, python, program, *arguments],
             (env or {}) | (shared | {"RANK": str(n), "LOCAL_RANK": str(n)} if ranks > 1 else {}),
-            stderr=subprocess.DEVNULL,
+            stderr=log,
             **pipes,
         )
         for n in range(ranks)
     ]
-    assert started[0].stdout.readline(), "the job did not start"
+    os.close(log)
+    assert started[0].stdout.readline(), (box.directory / "job.log").read_text()
     return started[0]
 
 

@@ -30,6 +30,7 @@ from gpuwatch.sensors.jobs.sources import PERMISSION_REMEDY
 from gpuwatch.sensors.sampling.profiler import Plan, Profiler
 
 _PLAN = Plan(pause=0.01, share=0.1, kept=60_000)
+_TICK = 3.0  # seconds
 _LAST_ROUND = 3.0  # seconds that it may take, if a read is stuck
 
 
@@ -83,12 +84,14 @@ def _record(engine: Engine, job: JobState, seconds: float) -> tuple[list[Recordi
     profiler, progress = Profiler(ranks, _PLAN), output.Progress()
     loads: list[float | None] = []
     end = time.monotonic() + seconds
+    progress.update("sampling", f"sampling {job.name} for {duration(seconds)}")
 
     def is_over(view: View) -> bool:
         loads.extend(gpu_load(each) for each in view.jobs if each.id == job.id)
         left = end - time.monotonic()
-        progress.update("sampling", f"sampling {job.name} for {duration(left)}")
-        return profiler.finished.wait(min(max(0.0, left), 1.0)) or left <= 1
+        # Ticks read its GPUs, and find out whether it hangs.
+        pause = 1.0 if gpus_of(job) else _TICK
+        return profiler.finished.wait(min(max(0.0, left), pause)) or left <= pause
 
     with contextlib.suppress(KeyboardInterrupt):
         engine.run(is_over, pause=0, patient=False)

@@ -95,6 +95,7 @@ class Waste(Enum):
     NO_WORKERS = auto()
     SLOW_WORKERS = auto()
     RESTARTED_WORKERS = auto()
+    SLOW_HANDOVER = auto()  # it waits for workers that are mostly idle
     SLOW_STORAGE = auto()
     CHECKPOINTS = auto()
     EVALUATION = auto()

@@ -14,7 +14,9 @@ import types
 
 _PROGRAMS = os.path.dirname(os.path.dirname(__file__))
 # The jobs that use DDP, FSDP, torch.compile or a DataLoader's workers.
-_NEED_ALL_OF_TORCH = r"ddp_uneven|skips_a_block|_compile|_worker|forked_under|too_big|paced\.py"
+_NEED_ALL_OF_TORCH = (
+    r"ddp_uneven|skips_a_block|_compile|_worker|forked_under|too_big|paced\.py|timed"
+)
 _LEFT_OUT = (
     *(
         "_higher_order_ops",

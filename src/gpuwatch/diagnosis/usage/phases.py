@@ -92,6 +92,8 @@ def is_at_work(sample: Sample) -> bool:
     frames = sample.stack.frames
     if (duty := meanings.duty_of(frames)) is not None:
         return not duty.resting
+    if meanings.shows("starts_workers", frames):
+        return False  # it has been forked, and has not reached its loop
     return not any((frame.file or "").endswith("/queue.py") for frame in meanings.on_top(frames))
 
 

@@ -66,7 +66,10 @@ def _in_phases(timeline: Timeline) -> Iterator[Underuse]:
     loading = [each for each in timeline.within(Phase.DATA) if not each.sample.collecting]
     loader = any(meanings.shows("loads_data", x.stack.frames) for x in {e.sample for e in loading})
     for each in found(Waste.NO_LOADER, set(loading).__contains__, 1 if loader else 3):
-        yield _about_data(each, timeline, [x.sample for x in loading], loader=loader)
+        about = _about_data(each, timeline, [x.sample for x in loading], loader=loader)
+        # If neither it nor its workers do anything, it is stuck and not slow.
+        if about.waste is not Waste.SLOW_HANDOVER or timeline.within(Phase.COMPUTE):
+            yield about
 
 
 def _is_host_code(placed: Placed) -> bool:
@@ -89,6 +92,8 @@ def _about_data(
         return found._replace(waste=Waste.SLOW_STORAGE if mostly(waits, is_reading) else waste)
     at_work = {each for each in set(timeline.helpers) if is_at_work(each)}
     working = [each for each in timeline.helpers if each in at_work]
+    if 3 * len(working) < len(timeline.helpers):
+        return found._replace(waste=Waste.SLOW_HANDOVER)
     frame, number = _hottest(working)
     found = found._replace(mostly_asleep=mostly(working, _sleeps))
     waste = Waste.SLOW_STORAGE if working and mostly(working, is_reading) else Waste.SLOW_WORKERS

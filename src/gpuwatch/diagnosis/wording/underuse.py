@@ -51,6 +51,12 @@ def _words(found: Underuse) -> Words:
                 "data",
                 "Its DataLoader starts new workers for each epoch. Set persistent_workers=True.",
             )
+        case Waste.SLOW_HANDOVER:
+            return Words(
+                "data",
+                "Its workers are mostly idle, so more won't help. Hand over fewer and larger "
+                "tensors, or raise prefetch_factor if a few batches are much slower than the rest.",
+            )
         case Waste.SLOW_STORAGE:
             return Words(
                 "data from slow storage",

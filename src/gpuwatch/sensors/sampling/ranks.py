@@ -16,9 +16,9 @@ from gpuwatch.sensors.target import GPU_DRIVERS, Target
 from gpuwatch.system import procfs
 from gpuwatch.system.memory import UnreadableError
 
-_HELPERS = 4  # sampled at a time, one in each round
+_HELPERS = 4  # that are sampled, in turn
 _KEPT_HELPERS, _KEPT_COUNTS = 64, 256
-_COUNT_EVERY, _LOOK_EVERY = 20, 50  # rounds
+_HELP_EVERY, _COUNT_EVERY, _LOOK_EVERY = 3, 25, 50  # rounds
 _NO_WORKER = re.compile(rb"resource_tracker|compile_worker|wandb|tensorboard")
 _COMPILES = "torch._dynamo.convert_frame", "FRAME_COMPILE_COUNTER"
 
@@ -53,8 +53,8 @@ class RankSampler:
         if rounds % _COUNT_EVERY == 0:
             counts = self._target.step_counts(self._python.frames(self._thread.state))
             self._counted = [*self._counted[-_KEPT_COUNTS:], Counted(time.monotonic(), counts)]
-        if self._live:
-            name = self._live[rounds % len(self._live)]
+        if self._live and rounds % _HELP_EVERY == 0:
+            name = self._live[rounds // _HELP_EVERY % len(self._live)]
             try:
                 self._helpers[name].take()
             except OSError:
@@ -66,6 +66,8 @@ class RankSampler:
         if self._with_helpers:
             threads = (name for name in self._helpers if name.startswith("thread"))
             self._dormant = {name for name in threads if self._helpers[name].is_dormant()}
+            self._live = [name for name in self._live if name not in self._dormant]
+        if self._with_helpers and self._stacks.shows(meanings.Phase.COMPILE):
             with contextlib.suppress(UnreadableError):
                 objects = self._python.objects
                 counter = self._python.module_global(*_COMPILES)
@@ -107,13 +109,16 @@ class RankSampler:
                     and thread.state != self._thread.state
                     and len(self._helpers) < _KEPT_HELPERS
                 ):
-                    self._helpers.setdefault(
-                        f"thread {thread.tid}", ThreadSampler(self._stacks, thread)
-                    )
+                    self._enrol_thread(thread)
         names += (f"thread {tid}" for tid in threads if f"thread {tid}" in self._helpers)
-        self._live = names[:_HELPERS]
+        self._live = [name for name in names if name not in self._dormant][:_HELPERS]
         for name in [name for name in self._helpers if name not in names][: -_KEPT_HELPERS // 2]:
             del self._helpers[name]
+
+    def _enrol_thread(self, thread: PyThread) -> None:
+        if (name := f"thread {thread.tid}") not in self._helpers:
+            with contextlib.suppress(OSError):
+                self._helpers[name] = ThreadSampler(self._stacks, thread)
 
     def _children(self) -> list[int]:
         """Those of its lead thread, which is the one that starts a loader's workers."""
@@ -153,7 +158,10 @@ def _lead_of(threads: list[PyThread], rank: RankState) -> PyThread:
     def likelihood(thread: PyThread) -> tuple[int, bool, bool, int]:
         frames = [each.frame for each in thread.frames]
         own = [each for each in thread.frames if is_user_frame(each.frame)]
-        works = bool(own) and not meanings.shows("joins_threads", meanings.on_top(frames))
+        # A running thread's frames may have been cut short, so the main one need show none.
+        works = (bool(own) or thread.tid == rank.pid) and not meanings.shows(
+            "joins_threads", meanings.on_top(frames)
+        )
         calls = sum((each.code.file, each.code.name) in site for each in own)
         return calls, works, thread.tid == rank.pid, len(own)
 

@@ -1,7 +1,9 @@
 """Samples one thread of a process."""
 
 import contextlib
+import os
 import re
+import weakref
 
 from gpuwatch.model.frames import Phase, phase_shown
 from gpuwatch.model.samples import Call, Sample, Stack, Thread
@@ -43,6 +45,9 @@ class Stacks:
             self._by_raw[raw] = self._by_frames[frames] = stack
         return stack
 
+    def shows(self, phase: Phase) -> bool:
+        return any(phase_shown([frame]) is phase for frame in set(self._frames.values()))
+
     def _call_at(self, frame: Frame) -> Call | None:
         if frame not in self._calls:
             text = "" if _is_known(frame) else frame.source or source.line_at(self.pid, frame)
@@ -62,6 +67,8 @@ class ThreadSampler:
         self.tid = thread.tid or stacks.pid
         self.samples: list[Sample] = []
         self._first_turns = self._turns()
+        self._stat = os.open(f"/proc/{stacks.pid}/task/{self.tid}/stat", os.O_RDONLY)
+        weakref.finalize(self, os.close, self._stat)
 
     def take(self) -> None:
         """Raises OSError if the thread has ended."""
@@ -91,7 +98,7 @@ class ThreadSampler:
 
     def _state(self) -> Thread:
         pid = self._stacks.pid
-        letter = procfs.read(f"/proc/{pid}/task/{self.tid}/stat", 128).rpartition(b") ")[2][:1]
+        letter = os.pread(self._stat, 128, 0).rpartition(b") ")[2][:1]
         if letter != b"S":
             return Thread.DISK_WAIT if letter == b"D" else Thread.RUNS
         try:
