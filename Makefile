@@ -66,9 +66,13 @@ lint: .venv/test-ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Installs Debian's prometheus and slurm-wlm, so it needs root.
-integration: .venv/test-ready
-	tests/integration/run
+# Installs Debian's Prometheus, Slurm, containerd and buildah, so it needs root.
+integration: .venv/test-ready $(REAL_DIR)/kubernetes/bin/kubelet
+	REAL_DIR="$(abspath $(REAL_DIR))" KUBERNETES="$(abspath $(REAL_DIR))/kubernetes/bin" tests/integration/run
+
+$(REAL_DIR)/kubernetes/bin/kubelet:
+	micromamba create --yes --quiet --prefix $(abspath $(REAL_DIR))/kubernetes --channel conda-forge \
+	    kubernetes-server kubernetes-node kubernetes-client etcd
 
 # Downloads a CUDA build of torch for each pair: about 30 GB in all.
 recorder-matrix: .venv/test-ready $(MATRIX_PYTHONS)

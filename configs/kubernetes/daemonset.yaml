@@ -1,28 +1,43 @@
-# NOT RUN ON A CLUSTER. Set the image, the runtime class and the node selector for yours.
+# The runtime class and the node's labels are those of NVIDIA's GPU Operator.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: gpuwatch
 spec:
   selector:
-    matchLabels: {app: gpuwatch}
+    matchLabels: {app.kubernetes.io/name: gpuwatch}
   template:
     metadata:
-      labels: {app: gpuwatch}
+      labels: {app.kubernetes.io/name: gpuwatch}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9835"}
     spec:
+      serviceAccountName: gpuwatch
       # To see other pods' processes, by the pids that NVML gives.
       hostPID: true
-      # For the node's own name in reports and metrics. The port is then open on the node.
-      hostNetwork: true
-      automountServiceAccountToken: false
       runtimeClassName: nvidia
-      nodeSelector: {nvidia.com/gpu.present: "true"}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
+                  # An open driver blocks its upgrade, so this pod leaves when the Operator pauses
+                  # its own clients. Before version 26.7 it sets only the second label.
+                  - key: nvidia.com/gpu.deploy.client
+                    operator: NotIn
+                    values: [paused-for-driver-upgrade, paused-for-mig-change]
+                  - key: nvidia.com/gpu.deploy.device-plugin
+                    operator: NotIn
+                    values: [paused-for-driver-upgrade, paused-for-mig-change]
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: gpuwatch
-          image: gpuwatch:0.1.0
+          image: gpuwatch
+          env:
+            - name: GPUWATCH_NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          # On the pod's own address, and not on the node's.
           ports:
             - {name: metrics, containerPort: 9835}
           # /metrics fails when the loop has been stuck for 30 s.
@@ -44,8 +59,16 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/gpuwatch}
             - {name: socket, mountPath: /run/gpuwatch}
+            - {name: container-logs, mountPath: /var/log/containers, readOnly: true}
+            - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
       volumes:
         - name: state
           hostPath: {path: /var/lib/gpuwatch, type: DirectoryOrCreate}
+        # The node's own `gpuwatch` reaches the daemon here, and so does `gpuwatch release`.
         - name: socket
-          emptyDir: {}
+          hostPath: {path: /run/gpuwatch, type: DirectoryOrCreate}
+        # The kubelet's logs give each container's pod, and a dead one's last output.
+        - name: container-logs
+          hostPath: {path: /var/log/containers}
+        - name: pod-logs
+          hostPath: {path: /var/log/pods}

@@ -15,8 +15,9 @@ from support.processes import TESTS, finding
 from support.snapshots import ORIGIN, rank_state, snapshot_of, stalled
 from support.states import START, rank
 
-from gpuwatch.analyze.hosts import hostlist, slurm
+from gpuwatch.analyze.hosts import hostlist
 from gpuwatch.analyze.hosts.merge import merge
+from gpuwatch.clusters import wire
 from gpuwatch.config import Config
 from gpuwatch.formats.snapshots.packing import _members, _runs
 from gpuwatch.formats.snapshots.schema import decode
@@ -173,12 +174,13 @@ def test_host_lists():
 def test_snapshots_survive_sruns_mixing_of_lines():
     source = random.Random(0)
     sent = [source.randbytes(5000) for _ in range(3)]
-    lines = [slurm.to_wire(raw).splitlines() for raw in sent]
+    lines = [wire.encode(raw) for raw in sent]
     del lines[2][-1]  # its node went down
     mixed = ["a task prolog's greeting"]
     while lines := [own for own in lines if own]:
         mixed.append(source.choice(lines).pop(0))
-    assert sorted(slurm.from_wire("\n".join(mixed).encode())) == sorted(sent[:2])
+    received = filter(None, map(wire.Decoder().take, map(str.encode, mixed)))
+    assert sorted(received) == sorted(sent[:2])
 
 
 @pytest.mark.parametrize(("spawning", "expected"), [(0.5, []), (50, ["startup_hang"])])

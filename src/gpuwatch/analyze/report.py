@@ -1,6 +1,5 @@
 """One Report from all that was given, with one incident for each cause."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import asdict, replace
@@ -22,6 +21,7 @@ from gpuwatch.model.logs import Log, Suspect
 from gpuwatch.model.messages import gist
 from gpuwatch.model.report import Job, Report, Source, status_of, wall_time
 from gpuwatch.model.text import count, digest, plain
+from gpuwatch.system.kubernetes import host_name
 
 _LISTED = 20  # bad files
 _UNREAD = (Outcome.BLANK, Outcome.WEB_PAGE, Outcome.DUMP)
@@ -61,7 +61,7 @@ def analyze(paths: Sequence[str], settings: Config, tell: Tell = lambda *_: None
     unread = any(s.blind and s.name in ("file", "dumps", "logs", "report") for s in sources)
     return Report(
         status="unknown" if status == "ok" and unread else status,
-        host=os.uname().nodename,
+        host=host_name(),
         time=wall_time(),
         sources=tuple(sources),
         gpus=merged.gpus if merged else (),

@@ -19,7 +19,9 @@ from gpuwatch.present.lines import Line
 from gpuwatch.service import server, systemd
 from gpuwatch.service.hooks import Hooks
 from gpuwatch.service.limits import Listener
+from gpuwatch.service.node_condition import NodeCondition
 from gpuwatch.service.watch import Watch
+from gpuwatch.system import kubernetes
 
 log = logging.getLogger("gpuwatch")
 _LEVELS = {"critical": logging.CRITICAL, "warning": logging.WARNING, "info": logging.INFO}
@@ -53,6 +55,7 @@ class _Daemon:
         self._ready = self._reload_wanted = self._caught_up = False
         self._bad_config: tuple[Source, ...] = ()
         self._sources: dict[str, Source] = {}
+        self._condition = NodeCondition()
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -82,7 +85,9 @@ class _Daemon:
         if not self._caught_up:
             self._caught_up = self._engine.retell(self._hooks.taken_as_open, self._hooks.catch_up)
         self._log_sources(report)
-        self._watch.sources = (*self._hooks.sources(), *self._bad_config)
+        if kubernetes.is_a_node_agent():
+            self._condition.update(report)
+        self._watch.sources = (*self._hooks.sources(), *self._bad_config, *self._condition.sources)
         if not self._ready:  # last, so that whoever it answers finds its problems in the log
             self._ready = True
             gc.freeze()  # what start-up made stays for good, and need not be walked again

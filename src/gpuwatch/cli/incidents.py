@@ -1,7 +1,5 @@
 """gpuwatch incidents."""
 
-import os
-
 from gpuwatch.cli import output
 from gpuwatch.model.errors import UserError
 from gpuwatch.model.incidents import Selection
@@ -9,6 +7,7 @@ from gpuwatch.model.report import Report, status_of, wall_time, worst_first
 from gpuwatch.present.incidents import detail, headline, standing
 from gpuwatch.present.lines import Line, columns
 from gpuwatch.service import archive
+from gpuwatch.system.kubernetes import host_name
 
 _LISTED = 1000
 
@@ -23,7 +22,7 @@ def show_incidents(
     else:
         found = worst_first(archive.recent(_LISTED, wanted, whole=as_json))
     if as_json:
-        host = os.uname().nodename
+        host = host_name()
         output.show_json(
             Report(status=status_of(found, ()), host=host, time=wall_time(), incidents=found)
         )

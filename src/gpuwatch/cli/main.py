@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,6 +15,9 @@ from gpuwatch.model.errors import UserError
 from gpuwatch.model.incidents import Selection
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.text import plain
+
+if TYPE_CHECKING:
+    from gpuwatch.clusters.cluster import Cluster
 
 COULD_NOT_CHECK = 3
 
@@ -56,6 +59,10 @@ _stall_after = click.option(
     type=_time,
     help="How long a rank may be idle while others wait. [default: 10s]",
 )
+_keep_snapshots = click.option(
+    "-o", "--output", type=_folder, help="Also keep the snapshots in this folder."
+)
+_watch = click.option("--watch", is_flag=True, help="Follow it live, in the UI.")
 _pid_type = click.IntRange(1, 2**31 - 1)
 
 
@@ -268,28 +275,68 @@ def stacks(pid: int, as_json: bool) -> int:
 @cli.command()
 @click.option("-o", "--output", type=_folder, help="The folder to write to.  [required]")
 @click.option("--for-slurm-job", hidden=True)
+@click.option("--for-pods", hidden=True)
+@click.option("--in-pods", hidden=True)
+@click.option("--every", type=_time, hidden=True)
 @_stall_after
-def snapshot(output: Path | None, for_slurm_job: str | None, stall_after: float | None) -> int:
+def snapshot(
+    output: Path | None, stall_after: float | None, every: float | None, **sent: str | None
+) -> int:
     """Write this host's evidence into a folder, for `gpuwatch analyze`."""
-    from gpuwatch.cli.snapshot import send_snapshot, write_snapshot
+    from gpuwatch.cli import sender
+    from gpuwatch.cli.snapshot import write_snapshot
 
-    if for_slurm_job:
-        return send_snapshot(_settings(stall_after), for_slurm_job)
+    if job := sent["for_slurm_job"]:
+        return sender.send(_settings(stall_after), sender.of_slurm_job(job), every)
+    if pods := sent["for_pods"]:
+        return sender.send(_settings(stall_after), sender.of_pods(pods.split(",")), every)
+    if pod := sent["in_pods"]:
+        return sender.send(_settings(stall_after), sender.inside_pod(pod), every)
     if output is None:
         raise click.UsageError("name a folder with -o")
     return write_snapshot(_settings(stall_after), output)
 
 
+def _on_all_hosts(
+    settings: config.Config, cluster: "Cluster", output: Path | None, watch: bool, as_json: bool
+) -> int:
+    from gpuwatch.cli.cluster import diagnose_job, watch_job
+
+    if watch and (as_json or output):
+        raise click.UsageError("--watch opens the UI, and goes with neither --json nor -o")
+    if watch:
+        return watch_job(settings, cluster)
+    return diagnose_job(settings, cluster, output, as_json=as_json)
+
+
 @cli.command()
 @click.argument("job")
-@click.option("-o", "--output", type=_folder, help="Also keep the snapshots in this folder.")
+@_keep_snapshots
+@_watch
 @_stall_after
 @_json
-def slurm(job: str, output: Path | None, stall_after: float | None, as_json: bool) -> int:
+def slurm(job: str, stall_after: float | None, **options: Any) -> int:
     """Diagnose a running Slurm job, from snapshots of all its nodes."""
-    from gpuwatch.cli.slurm import diagnose_job
+    from gpuwatch.clusters.slurm import Slurm
 
-    return diagnose_job(_settings(stall_after), job, output, as_json=as_json)
+    return _on_all_hosts(_settings(stall_after), Slurm(job), **options)
+
+
+@cli.command()
+@click.option("-n", "--namespace", help="The pods' namespace. [default: kubectl's]")
+@click.option("-l", "--selector", required=True, help="The pods' labels, such as job-name=train.")
+@_keep_snapshots
+@_watch
+@_stall_after
+@_json
+def kubernetes(
+    namespace: str | None, selector: str, stall_after: float | None, **options: Any
+) -> int:
+    """Diagnose the job in those pods, through kubectl."""
+    from gpuwatch.clusters.kubernetes import Kubernetes
+
+    settings = _settings(stall_after)
+    return _on_all_hosts(settings, Kubernetes(namespace, selector, settings.watch.hold), **options)
 
 
 @cli.command()

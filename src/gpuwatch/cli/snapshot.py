@@ -8,12 +8,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import click
 import msgspec
 from msgspec.structs import replace
 
 from gpuwatch import config
-from gpuwatch.analyze.hosts import slurm
 from gpuwatch.cli import output
 from gpuwatch.diagnosis.hangs.activity import moved
 from gpuwatch.diagnosis.hangs.policy import longest_watch
@@ -27,6 +25,7 @@ from gpuwatch.present.lines import Line
 from gpuwatch.present.machine import source_lines
 from gpuwatch.service.client import ask
 from gpuwatch.service.protocol import Request
+from gpuwatch.system.kubernetes import host_name
 
 _LOOK_EVERY = 0.5
 
@@ -34,7 +33,7 @@ _LOOK_EVERY = 0.5
 def write_snapshot(settings: config.Config, directory: Path) -> int:
     prepare(directory)
     progress = output.Progress()
-    snapshot = _take(settings, lambda: progress.update("", "watching the ranks that are quiet"))
+    snapshot = take(settings, lambda: progress.update("", "watching the ranks that are quiet"))
     progress.clear()
     path = save(directory, snapshot)
     ranks = count(sum(len(job.ranks) for job in snapshot.jobs), "rank")
@@ -44,26 +43,7 @@ def write_snapshot(settings: config.Config, directory: Path) -> int:
     return 3 if blind else 0
 
 
-def send_snapshot(settings: config.Config, slurm_job: str) -> int:
-    """The node's half of `gpuwatch slurm`: other jobs on the node are left out."""
-    snapshot = _take(settings, lambda: None)
-    # A rank that was started by ssh lacks Slurm's variables.
-    user = os.environ.get("SLURM_JOB_USER")
-    jobs = [
-        j for j in snapshot.jobs if (j.slurm_job or (j.user == user and slurm_job)) == slurm_job
-    ]
-    others = {job.id for job in snapshot.jobs} - {job.id for job in jobs}
-    incidents = [
-        i
-        for i in snapshot.incidents
-        if i.scope == "node" or (i.user == user and i.job not in others)
-    ]
-    snapshot = replace(snapshot, jobs=tuple(jobs), incidents=tuple(incidents))
-    click.echo(slurm.to_wire(msgspec.json.encode(snapshot)), nl=False)
-    return 0
-
-
-def _take(settings: config.Config, waiting: Callable[[], None]) -> Snapshot:
+def take(settings: config.Config, waiting: Callable[[], None]) -> Snapshot:
     snapshot = _from_daemon(waiting) or _from_own_engine(settings, waiting)
     return replace(snapshot, slurm_node=os.environ.get("SLURMD_NODENAME"))
 
@@ -84,16 +64,21 @@ class _Wait:
         return over
 
 
+def from_daemon() -> Snapshot | None:
+    """A socket on a shared disk may be another host's."""
+    with contextlib.suppress(UserError):
+        served = ask(config.socket_paths(), Request("snapshot"), Snapshot)
+        return served if served and served.host == host_name() else None
+    return None
+
+
 def _from_daemon(waiting: Callable[[], None]) -> Snapshot | None:
     """It has been watching already, and may read jobs that this user may not."""
     wait = _Wait(waiting)
-    with contextlib.suppress(UserError):
-        while served := ask(config.socket_paths(), Request("snapshot"), Snapshot):
-            if served.host != os.uname().nodename:
-                break
-            if wait.is_over(served):
-                return served
-            time.sleep(_LOOK_EVERY)
+    while served := from_daemon():
+        if wait.is_over(served):
+            return served
+        time.sleep(_LOOK_EVERY)
     return None
 
 

@@ -81,6 +81,7 @@ def rows(
                 numbers(wait.on) if wait else (),
                 done,
                 rank.role,
+                pod=rank.pod,
             )
         )
     return tuple(result)

@@ -14,6 +14,7 @@ from gpuwatch.diagnosis.deaths.observed import ending_of, unsettled
 from gpuwatch.diagnosis.hangs.chains import may_wake
 from gpuwatch.diagnosis.jobs import JobDiagnosis
 from gpuwatch.diagnosis.overview import overview
+from gpuwatch.diagnosis.wording.pods import with_pods
 from gpuwatch.engine.devices import RankDevices
 from gpuwatch.engine.diagnosed import REPORT_IT, Diagnosed
 from gpuwatch.engine.pace import PaceWatch
@@ -176,6 +177,7 @@ class Examiner:
 
 def _of_job(finding: Finding, job: JobState) -> Finding:
     meeting = job.origin.meeting(job.world_size)
+    finding = with_pods(finding, job)
     return replace(finding, command=job.command or None, directory=job.directory, meeting=meeting)
 
 

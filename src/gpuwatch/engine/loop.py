@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import os
 import queue
 import threading
 import time
@@ -26,6 +25,7 @@ from gpuwatch.model.kinds import Kind
 from gpuwatch.model.report import Job, Report, Source, status_of, wall_time, worst_first
 from gpuwatch.sensors.gpus.nvidia import NvidiaSensor
 from gpuwatch.sensors.jobs.tracker import Followed
+from gpuwatch.system.kubernetes import host_name
 
 log = logging.getLogger(__name__)
 _SHORTEST_PAUSE = 0.02  # between ticks, however often the engine is woken
@@ -50,7 +50,7 @@ class Engine:
         announce: Callable[[Incident], None] = lambda _: None,
         nvidia: NvidiaSensor | None = None,
     ) -> None:
-        self.config, self._host = config, os.uname().nodename
+        self.config, self._host = config, host_name()
         self._only_followed, self._resumes = only_followed, history
         self._lock = threading.Condition()
         # Not an Event, whose lock would deadlock a signal handler that wakes the engine.

@@ -10,6 +10,7 @@ from gpuwatch.diagnosis.machine.bearing import likely_cause, uses_adapter
 from gpuwatch.diagnosis.machine.diagnose import MachineDiagnosis
 from gpuwatch.diagnosis.wording.links import what_was_checked
 from gpuwatch.diagnosis.wording.machine import caused_by, machine_finding
+from gpuwatch.diagnosis.wording.pods import named_in
 from gpuwatch.model.incidents import Finding, Incident
 from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
@@ -41,7 +42,9 @@ class MachineWatch:
     def diagnose(self, state: MachineState, now: float) -> list[Finding]:
         self.state = state = self._diagnosis.named(state)
         verdicts = self._diagnosis.diagnose(state, now)
-        return [machine_finding(verdict, state.host, state.source) for verdict in verdicts]
+        found = [machine_finding(verdict, state.host, state.source) for verdict in verdicts]
+        pods = {(state.host, use.pid): use.pod for use in state.processes if found and use.pod}
+        return [named_in(finding, pods) for finding in found] if pods else found
 
     @property
     def rising(self) -> set[int]:

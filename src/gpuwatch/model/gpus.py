@@ -24,6 +24,7 @@ class GpuProcess(Masked, frozen=True):
     slurm_job: str | None = None
     utilization_percent: int | None = None
     graphics: bool = False  # it draws, as a desktop does, and has no compute context
+    pod: str | None = None
 
 
 class RemappedRows(Struct, frozen=True):

@@ -28,12 +28,13 @@ class BlockedOn(Masked, frozen=True):
     holder: str | None
 
 
-class Culprit(Struct, frozen=True):
+class Culprit(Masked, frozen=True):
     rank: int | None
     pid: int | None
     host: str | None
     frame: Frame | None = None
     blocked_on: BlockedOn | None = None
+    pod: str | None = None
 
 
 class RankRow(Masked, frozen=True):
@@ -56,6 +57,7 @@ class RankRow(Masked, frozen=True):
     reserved_bytes: int | None = None
     peak_allocated_bytes: int | None = None
     memory: tuple[TorchMemory, ...] = ()
+    pod: str | None = None
 
 
 class ChainRow(Masked, frozen=True):

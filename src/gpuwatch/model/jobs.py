@@ -96,7 +96,7 @@ class Death(Struct, frozen=True):
     fault_file: MappedFile | None = None
     shm_bytes: int | None = None  # the size of /dev/shm, as it saw it
     stack: ProcessStack | None = None
-    capturing: bool = False  # native frames are still being unwound
+    capturing: bool = False  # native frames, or its pod's status, are still on their way
     collectives: tuple[Collective, ...] = ()
     libraries: dict[str, str] = {}
     traced: bool = False  # this is the tracer's record, and not just the exit status
@@ -105,6 +105,7 @@ class Death(Struct, frozen=True):
     out_of_memory: bool = False  # on the kernel's or the cgroup's evidence
     left_at: Frame | None = None  # where it exited in mid-call, as os._exit does; only if traced
     missed: bool = False  # it was killed while it was needed, or is a server's part that failed
+    evicted: str | None = None  # why Kubernetes ended its pod
 
     @property
     def is_crash(self) -> bool:
@@ -158,6 +159,7 @@ class RankState(Struct, frozen=True):
     communicators: tuple[Communicator, ...] = ()
     memory: tuple[TorchMemory, ...] = ()
     counted: Counted | None = None
+    pod: str | None = None  # as namespace/name
 
     @property
     def frames(self) -> tuple[Frame, ...]:

@@ -32,6 +32,7 @@ class ProcessUse(Struct, frozen=True):
     orphaned: bool = False  # it is a rank or worker, and its launcher has gone
     adapters: tuple[str, ...] = ()  # the InfiniBand or RoCE devices that it has open
     age: float | None = None  # seconds
+    pod: str | None = None
 
 
 class SharedMemory(Struct, frozen=True):

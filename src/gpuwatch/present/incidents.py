@@ -24,32 +24,42 @@ class Alike(NamedTuple):
     names: str
     row: RankRow
     marked: bool
-    host: str | None  # if they are all on one
+    host: str | None  # or pod, if they are all in one
 
 
 def alike_ranks(rows: Sequence[RankRow], culprits: Marked = ()) -> list[Alike]:
     """The culprits come first."""
     found: dict[tuple[bool, RankRow], list[RankRow]] = defaultdict(list)
     for row in rows:
-        position = replace(row, rank=None, pid=None, host=None, waits_for=(), **_NO_MEMORY)
+        position = replace(
+            row, rank=None, pid=None, host=None, pod=None, waits_for=(), **_NO_MEMORY
+        )
         found[is_marked(row, culprits), position].append(row)
     groups = [
         Alike(
             who((member.rank, member.pid) for member in members),
             row,
             marked,
-            members[0].host if len({member.host for member in members}) == 1 else None,
+            _home(members[0]) if len(set(map(_home, members))) == 1 else None,
         )
         for (marked, row), members in found.items()
     ]
     return sorted(groups, key=lambda group: not group.marked)
 
 
+def _home(row: RankRow) -> str | None:
+    return row.pod or row.host
+
+
+def has_several_homes(rows: Sequence[RankRow]) -> bool:
+    return len(set(map(_home, rows)) - {None}) > 1
+
+
 def rank_lines(rows: Sequence[RankRow], culprits: Marked = (), *, sizes: bool = True) -> list[Line]:
     """Ranks side by side, those alike on one line, the culprits first and marked."""
     groups = alike_ranks(rows, culprits)
     several_groups = len({row.group for row in rows} - {None}) > 1
-    several_hosts = len({row.host for row in rows} - {None}) > 1
+    several_hosts = has_several_homes(rows)
     table = [
         (
             ">" * marked,
@@ -147,7 +157,7 @@ def facts(incident: Incident) -> dict[str, str]:
         "command": incident.command,
         "directory": incident.directory,
         "culprit": ", ".join(
-            f"pid {c.pid}{f' on {c.host}' if c.host else ''}"
+            f"pid {c.pid}{f' on {c.host}' if c.host else ''}{f' in pod {c.pod}' if c.pod else ''}"
             for c in incident.culprits[:8]
             if c.pid
         ),

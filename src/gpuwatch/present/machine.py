@@ -53,7 +53,8 @@ def process_lines(gpus: Sequence[Gpu]) -> list[Line]:
             "" if process.cpu_percent is None else f"CPU {process.cpu_percent:.0f}%",
             "" if process.rss_bytes is None else f"RSS {size(process.rss_bytes)}",
             "" if process.rank is None else f"rank {process.rank}",
-            f"container {process.container}" if process.container else "",
+            f"pod {process.pod}" if process.pod else "",
+            f"container {process.container}" if process.container and not process.pod else "",
             f"Slurm {process.slurm_job}" if process.slurm_job else "",
             _shortened(process.command or "(not visible from here)"),
         )
@@ -148,7 +149,7 @@ def source_lines(sources: Sequence[Source]) -> list[Line]:
     lines = []
     for source in sources:
         noted = source.name == "recorder" and source.detail
-        if noted or (source.state != "ok" and (source.remedy or source.name == "gpus")):
+        if noted or (source.state != "ok" and (source.remedy or source.name in ("gpus", "jobs"))):
             tone: Tone = "unknown" if source.blind else "faint"
             detail = source.detail or source.state
             text = f"{detail[0].upper()}{detail[1:]}. {source.remedy or ''}"

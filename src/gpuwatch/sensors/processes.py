@@ -20,6 +20,7 @@ from gpuwatch.sensors import host
 from gpuwatch.sensors.jobs import commands
 from gpuwatch.sensors.jobs.job import user_name
 from gpuwatch.sensors.orphans import is_orphan
+from gpuwatch.sensors.pods import placement_of
 from gpuwatch.system import procfs
 from gpuwatch.system.deadlines import Guard
 
@@ -147,11 +148,12 @@ def _introduce(stat: procfs.Stat) -> _Known:
         command=masked(arguments),
         container=containers[-1] if containers else None,
         slurm_job=slurm_job,
+        pod=placement.pod if (placement := placement_of(pid)) else None,
     )
     parent = None
     with contextlib.suppress(OSError):
         parent = procfs.stat(stat.parent)
-    use = ProcessUse(pid, stat.start, commands.short_name(arguments), user)
+    use = ProcessUse(pid, stat.start, commands.short_name(arguments), user, pod=details.pod)
     return _Known(use, details, parent, procfs.cgroup_directory(pid, "memory"))
 
 
@@ -189,14 +191,13 @@ def _measure(known: _Known, stat: procfs.Stat, member: Membership, room: int) ->
         known.shared = SharedMemory(os.stat(path).st_dev, used, total, known.use)
 
 
-def _room(cgroup: str) -> int:
+def _room(own: str) -> int:
     """What the host, or the tightest cgroup above the process, can still give."""
     _, room = host.memory()
-    while cgroup.startswith("/sys/fs/cgroup"):
+    for cgroup in procfs.cgroups_above(own):
         for name, anonymous in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
             with contextlib.suppress(OSError, ValueError, KeyError):
                 if (limit := int(procfs.read(f"{cgroup}/{name}"))) < 1 << 60:
                     lines = procfs.read(f"{cgroup}/memory.stat").decode().splitlines()
                     room = min(room, limit - int(dict(map(str.split, lines))[anonymous]))
-        cgroup = os.path.dirname(cgroup)
     return max(room, 0)

@@ -116,6 +116,10 @@ def _times(value: float | None, factor: float) -> float | None:
     return None if value is None else round(value * factor, 6)
 
 
+def _pod(pod: str | None) -> dict[str, str]:
+    return {"pod": pod} if pod else {}
+
+
 def _gpu(gpu: Gpu) -> Iterator[Sample]:
     labels = {"gpu": str(gpu.index), "uuid": gpu.uuid or ""}
     yield "gpu_info", labels | {"model": gpu.name or "", "vendor": gpu.vendor}, 1
@@ -136,12 +140,18 @@ def _gpu(gpu: Gpu) -> Iterator[Sample]:
     yield "gpu_sm_activity_ratio", labels, _times(gpu.sm_activity_percent, 0.01)
     yield "gpu_tensor_activity_ratio", labels, _times(gpu.tensor_activity_percent, 0.01)
     # Not by pid, which would make a series for each process that ever ran.
-    shares: Counter[tuple[str, str]] = Counter()
+    shares: Counter[tuple[str, str, str | None]] = Counter()
     for process in gpu.processes or ():
         if process.utilization_percent is not None:
-            shares[process.user or "", process.job or ""] += process.utilization_percent
-    for (user, job), percent in shares.items():
-        yield "gpu_process_utilization_ratio", labels | {"user": user, "job_id": job}, percent / 100
+            shares[process.user or "", process.job or "", process.pod] += (
+                process.utilization_percent
+            )
+    for (user, job, pod), percent in shares.items():
+        yield (
+            "gpu_process_utilization_ratio",
+            labels | {"user": user, "job_id": job} | _pod(pod),
+            percent / 100,
+        )
     for link, direction, rate in (
         ("pcie", "rx", gpu.pcie_rx_bytes_per_second),
         ("pcie", "tx", gpu.pcie_tx_bytes_per_second),
@@ -166,9 +176,11 @@ def _jobs(measures: Measures) -> Iterator[Sample]:
             yield "job_time_ratio", labels | {"phase": phase}, share
         yield from _memory(job, labels | {"host": measures.report.host})
         late = {rank.rank: rank.late_seconds for rank in job.pace.ranks}
+        pods = {row.rank: row.pod for row in job.ranks}
         states = {row.rank: row.state for row in job.ranks}
         for rank in progress.ranks:
             own = labels | {"host": measures.report.host, "rank": str(rank.rank)}
+            own |= _pod(pods.get(rank.rank))
             if rank.rank in states:
                 yield "rank_state", own | {"state": states[rank.rank]}, 1
             yield "rank_late_seconds", own, late.get(rank.rank)
@@ -182,13 +194,13 @@ def _jobs(measures: Measures) -> Iterator[Sample]:
 
 def _memory(job: Job, labels: dict[str, str]) -> Iterator[Sample]:
     """Processes that are no ranks have the same labels, so theirs are added up."""
-    sums: Counter[tuple[str, str, str]] = Counter()
+    sums: Counter[tuple[str, str, str, str | None]] = Counter()
     for row in job.ranks:
         for memory in row.memory:
             place = tuple("" if n is None else str(n) for n in (row.rank, memory.gpu))
             for name in ("allocated_bytes", "reserved_bytes", "peak_allocated_bytes"):
-                sums[name, place[0], place[1]] += getattr(memory, name)
+                sums[name, place[0], place[1], row.pod] += getattr(memory, name)
             for name in ("retries", "failures"):
-                sums[f"{name}_total", place[0], place[1]] += getattr(memory, name)
-    for (name, rank, gpu), value in sums.items():
-        yield f"rank_memory_{name}", labels | {"rank": rank, "gpu": gpu}, value
+                sums[f"{name}_total", place[0], place[1], row.pod] += getattr(memory, name)
+    for (name, rank, gpu, pod), value in sums.items():
+        yield f"rank_memory_{name}", labels | {"rank": rank, "gpu": gpu} | _pod(pod), value

@@ -4,12 +4,14 @@ import functools
 import os
 import signal
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuwatch.system import syscalls
 
 TICKS = os.sysconf("SC_CLK_TCK")
 STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+_CGROUPS = "/sys/fs/cgroup"
 _PF_EXITING, _PF_FORKNOEXEC, _PF_KTHREAD = 0x4, 0x40, 0x200000
 
 
@@ -224,14 +226,25 @@ def host_tids(pid: int) -> dict[int, int]:
 
 def cgroup_directory(pid: int, controller: str) -> str:
     """The controller's own hierarchy under cgroup v1, else the unified one."""
-    directory = "/sys/fs/cgroup"
+    hierarchy, own = _CGROUPS, ""
     for line in os.fsdecode(read(f"/proc/{pid}/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
-            return f"/sys/fs/cgroup/{controllers}{path}"
+            hierarchy, own = f"{_CGROUPS}/{controllers}", path
+            break
         if not controllers:
-            directory = f"/sys/fs/cgroup{path}"
-    return directory
+            own = path
+    if "/.." not in own and os.path.isdir(hierarchy + own):
+        return hierarchy + own
+    # From inside one container, another's cgroup is only to be seen as that one has it mounted.
+    return f"/proc/{pid}/root{hierarchy}"
+
+
+def cgroups_above(directory: str) -> Iterator[str]:
+    """It, and then each of its ancestors that can be seen."""
+    while _CGROUPS in directory:
+        yield directory
+        directory = os.path.dirname(directory)
 
 
 @functools.cache

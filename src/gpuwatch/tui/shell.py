@@ -103,7 +103,8 @@ class GpuwatchApp(App[None]):
             "stacks": self._stacks,
             "help": HelpPage(id="help"),
         }
-        self._trail = ["overview"]
+        self._tab_names = TABS if feed.is_local else TABS[:3]
+        self._trail = ["overview" if feed.is_local else "jobs"]
         self._alerted: set[str] | None = None
         self._acknowledged: dict[str, Incident] = {}
 
@@ -167,7 +168,7 @@ class GpuwatchApp(App[None]):
         width, problem = self.size.width, self.problem
         tab = next(name for name in reversed(self._trail) if name in TABS)
         self._status.show([status_row(self.scene, self.feed.origin, problem, width)])
-        self._tabs.show([tab_row(TABS, tab, width)])
+        self._tabs.show([tab_row(self._tab_names, tab, width)])
         self._footer.redraw()
         self.page.set_class(problem is not None, "stale")
 
@@ -181,8 +182,10 @@ class GpuwatchApp(App[None]):
                 self.tell(incident.summary[:300], "error", title="CRITICAL")
 
     def _is_live(self, pid: int) -> bool:
-        return self.scene is not None and (
-            pid in self.scene.on_gpus or bool(self.scene.job_of(pid))
+        return (
+            self.scene is not None
+            and self.feed.is_local
+            and (pid in self.scene.on_gpus or bool(self.scene.job_of(pid)))
         )
 
     def current_incidents(self) -> dict[str, Incident]:
@@ -209,11 +212,14 @@ class GpuwatchApp(App[None]):
 
     def visit(self, name: str, subject: Hashable = None) -> None:
         """Go to a page, from which Escape comes back."""
+        if name in TABS and name not in self._tab_names:
+            return
         kept = self._trail[: self._trail.index(name)] if name in self._trail else self._trail
         self._go([*kept, name], subject)
 
     def action_tab(self, name: str) -> None:
-        self._go([name])
+        if name in self._tab_names:
+            self._go([name])
 
     def action_leave(self) -> None:
         self._go(self._trail[:-1] or ["overview"])
@@ -237,7 +243,7 @@ class GpuwatchApp(App[None]):
                 run = functools.partial(self.run_action, binding.action, node)
                 if binding.action != "command_palette":
                     yield SystemCommand(binding.tooltip, f"Key {key_name(binding, self)}", run)
-        for number, name in enumerate(TABS, 1):
+        for number, name in enumerate(self._tab_names, 1):
             go = functools.partial(self.action_tab, name)
             yield SystemCommand(f"Go to {name}", f"Key {number}", go)
         if not self.no_color:

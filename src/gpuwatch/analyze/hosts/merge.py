@@ -1,6 +1,5 @@
 """One verdict from many hosts' snapshots, by the same rules as the live watch."""
 
-import os
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from gpuwatch.diagnosis.pace.causes import judge
 from gpuwatch.diagnosis.wording.hangs import AGAIN, Gap, hang_finding
 from gpuwatch.diagnosis.wording.links import what_was_checked
 from gpuwatch.diagnosis.wording.phrases import title
+from gpuwatch.diagnosis.wording.pods import with_pods
 from gpuwatch.diagnosis.wording.stragglers import straggler_finding
 from gpuwatch.formats.snapshots.packing import NOW, Unpacker
 from gpuwatch.formats.snapshots.schema import Snapshot
@@ -26,6 +26,7 @@ from gpuwatch.model.pace import Pace
 from gpuwatch.model.report import Job, Report, Source, status_of, wall_time, worst_first
 from gpuwatch.model.stacks import ProcessStack
 from gpuwatch.model.text import digest
+from gpuwatch.system.kubernetes import host_name
 
 _ALL_STACKS = 64  # ranks. A larger job keeps its culprits' stacks, and one of each other kind.
 
@@ -65,7 +66,7 @@ def merge(snapshots: Sequence[Snapshot], settings: Config) -> Report:
     alone = snapshots[0] if len(snapshots) == 1 else None
     return Report(
         status=status_of(incidents, sources),
-        host=alone.host if alone else os.uname().nodename,
+        host=alone.host if alone else host_name(),
         time=wall_time(),
         sources=tuple(sources),
         gpus=alone.gpus if alone else (),
@@ -107,7 +108,7 @@ def _merge_job(
     job = replace(_state(parts, (rank for _, rank in ranks)), parents=tuple(parents))
     verdict, early = diagnose_hosts(job, [number for number, _ in ranks], NOW, settings)
     gap = _missing(job, parts, snapshots)._replace(early_hosts=sorted(early))
-    finding = hang_finding(verdict, gap=gap) if verdict else None
+    finding = with_pods(hang_finding(verdict, gap=gap), job) if verdict else None
     # Trails are by pid, which says nothing across hosts.
     listed = replace(overview(job, None if early else finding, NOW, settings), recent=())
     pace = _pace(parts)

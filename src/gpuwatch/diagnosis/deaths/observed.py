@@ -79,7 +79,7 @@ def rank_deaths(job: JobState) -> list[Death]:
 
 
 def _is_abnormal(death: Death, job: JobState) -> bool:
-    if death.is_crash or death.out_of_memory or death.missed or has_given_up(job):
+    if death.is_crash or death.out_of_memory or death.evicted or death.missed or has_given_up(job):
         return True
     # People end their notebooks and scripts in all manner of ways, so a lone exit proves nothing.
     lone = job.bare or (job.world_size or len(job.ranks)) <= 1
@@ -115,7 +115,7 @@ def has_given_up(job: JobState) -> bool:
 def _on_purpose(job: JobState, deaths: Sequence[Death]) -> bool:
     first = deaths[0]
     number = -(first.code or 0)
-    if first.out_of_memory or first.is_crash or has_given_up(job):
+    if first.out_of_memory or first.evicted or first.is_crash or has_given_up(job):
         return False
     if first.code == 1 and job.command.startswith(programs().exit_with_1):
         return not _names_a_cause(job)
@@ -153,7 +153,7 @@ def as_signs(job: JobState, deaths: Sequence[Death]) -> list[Observed]:
         Observed(
             form="observed",
             death=death,
-            code=1 if death.code is None else death.code,
+            code=-signal.SIGKILL if death.evicted else 1 if death.code is None else death.code,
             # A rank's child has that rank's variables.
             rank=death.rank if job.solo or death.pid in ranks else None,
             pid=death.pid,

@@ -7,6 +7,7 @@ from typing import assert_never
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.diagnosis.deaths.doubts import last_words
 from gpuwatch.diagnosis.deaths.fates import faulted_frames, label, overflowed
+from gpuwatch.diagnosis.wording import pods
 from gpuwatch.diagnosis.wording.gpu_memory import shortage_in
 from gpuwatch.diagnosis.wording.phrases import Words
 from gpuwatch.model.deaths import Ending, Failure, Fate
@@ -56,6 +57,10 @@ def words_for(fate: Fate, aftermath: Aftermath, *, several: bool) -> Words:
     """The text follows the name of whoever ended so."""
     failure, death = fate.failure, fate.failure.death
     match fate.ending:
+        case _ if death is not None and death.evicted:
+            return pods.evicted(death.evicted)
+        case Ending.OUT_OF_MEMORY if (rank := aftermath.rank_of(failure)) and rank.pod:
+            return pods.OOM_KILLED
         case Ending.RAISED if shortage := shortage_in(failure.message, failure.pid, aftermath):
             name = failure.error.rpartition(".")[2]
             return Words(f"raised {name}: {shortage.text}", shortage.advice)

@@ -104,6 +104,7 @@ class Packer:
             role=rank.role,
             has_optimizer=rank.has_optimizer,
             stopped_alone=rank.stopped_alone,
+            pod=rank.pod,
         )
 
     def _frames(self, frames: Iterable[Frame]) -> tuple[int, ...]:
@@ -227,6 +228,7 @@ class Unpacker:
             has_optimizer=rank.has_optimizer,
             stopped_alone=rank.stopped_alone,
             communicators=rank.communicators,
+            pod=rank.pod,
         )
 
     def stacks(self, rank: stored.Rank) -> list[ProcessStack]:

@@ -113,6 +113,7 @@ class Rank(Struct, frozen=True, omit_defaults=True):
     role: str | None = None
     has_optimizer: bool = False
     stopped_alone: bool = False
+    pod: str | None = None
 
 
 class JobPart(Masked, frozen=True, omit_defaults=True):

@@ -21,6 +21,7 @@ from gpuwatch.sensors.jobs.employers import is_missed
 from gpuwatch.sensors.jobs.logfile import LogFile
 from gpuwatch.sensors.jobs.output import Output
 from gpuwatch.sensors.jobs.rank import RankSensor
+from gpuwatch.sensors.pods import Placement
 from gpuwatch.sensors.recorder.agreement import Agreement
 from gpuwatch.system import procfs
 from gpuwatch.system.helpers import SUPERVISOR
@@ -41,6 +42,7 @@ class Member:
     readable: bool = True
     missing: bool = False  # absent from one scan, with no exit event yet
     death: Death | None = None
+    placement: Placement | None = None
 
 
 @dataclass
@@ -102,7 +104,9 @@ class TrackedJob:
         self.stderr = "\n".join(text for text, _ in self.output.files) or None
 
     def over_for(self) -> float:
-        if self.live:
+        if self.live or any(
+            m.death and m.death.capturing and m.placement for m in self.members.values()
+        ):
             return 0.0
         deaths = [member.death.at for member in self.members.values() if member.death]
         deaths += (death.at + SHUTDOWN for death in self._missed().values())
@@ -199,7 +203,11 @@ def _alive(pid: int) -> bool:
 
 def _rank_state(member: Member, missed: Death | None) -> RankState:
     state = replace(
-        member.sensor.state, rank=member.rank, readable=member.readable, role=member.role
+        member.sensor.state,
+        rank=member.rank,
+        readable=member.readable,
+        role=member.role,
+        pod=member.placement.pod if member.placement else None,
     )
     if (death := missed or member.death) is None:
         return state

@@ -4,6 +4,8 @@ import contextlib
 import os
 import stat
 
+from gpuwatch.sensors.pods import as_printed
+
 _TAIL = 1 << 16
 
 
@@ -16,8 +18,9 @@ def tail(fd: int, start: int = 0) -> str:
 class LogFile:
     """Its methods can block, as a log is often on a network file system."""
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
+    def __init__(self, pid: int, kubelets: str | None = None) -> None:
+        """`kubelets` is the log of its container, where a pipe most likely leads."""
+        self._pid, self._kubelets = pid, kubelets
         self._fd: int | None = None
         self._start = 0  # what came before may be from an earlier run
         self.identity: tuple[int, int] | None = None
@@ -37,9 +40,19 @@ class LogFile:
             if stat.S_ISREG(found.st_mode) and found.st_uid == owner:
                 self._fd = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY)
                 self._start, self.identity = found.st_size, (found.st_dev, found.st_ino)
+                self._kubelets = None
+            elif self._kubelets is not None:
+                self._fd = os.open(self._kubelets, os.O_RDONLY)
+                found = os.fstat(self._fd)
+                self.identity = found.st_dev, found.st_ino
 
     def read(self, *, from_before: bool = False) -> str:
         """With `from_before`, also what was there when the rank was found."""
         with contextlib.suppress(OSError):
+            if self._fd is not None and self._kubelets is not None:
+                # The kubelet rotates the log, and deletes it with its pod.
+                with contextlib.suppress(OSError), open(self._kubelets, "rb") as current:
+                    os.dup2(current.fileno(), self._fd, inheritable=False)
+                return as_printed(tail(self._fd))
             return "" if self._fd is None else tail(self._fd, 0 if from_before else self._start)
         return ""

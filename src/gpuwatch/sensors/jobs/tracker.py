@@ -19,9 +19,11 @@ from gpuwatch.sensors.jobs.employers import employers_of
 from gpuwatch.sensors.jobs.exits import ExitWatcher
 from gpuwatch.sensors.jobs.job import Member, TrackedJob, describe, directory_of, job_id, user_name
 from gpuwatch.sensors.jobs.logfile import LogFile
+from gpuwatch.sensors.jobs.meetings import Meetings
 from gpuwatch.sensors.jobs.rank import RankSensor
 from gpuwatch.sensors.kernel import KernelEvidence
 from gpuwatch.sensors.kernel_log import KernelLog
+from gpuwatch.sensors.pods import PodEnds, placement_of
 from gpuwatch.sensors.target import Target
 from gpuwatch.system import procfs
 from gpuwatch.system.deadlines import Guard
@@ -55,6 +57,7 @@ class JobTracker:
         self._discovery = Discovery()
         self._exits = ExitWatcher(wake)
         self._kernel = KernelEvidence(KernelLog(backlog=False))
+        self._meetings, self._pod_ends = Meetings(), PodEnds(wake)
         self._guard: Guard[object] = Guard()
         self._jobs: list[TrackedJob] = []
         self._followed: dict[int, Followed] = {}
@@ -171,7 +174,7 @@ class JobTracker:
             if (pid, processes[pid].stat.start) not in ended
         }
         claimed: list[TrackedJob] = []
-        for ranks in grouping.group(candidates):
+        for ranks in self._meetings.join(grouping.group(candidates), candidates):
             known = (owners[pid] for pid in sorted(ranks) if pid in owners)
             job = next((j for j in known if not any(j is c for c in claimed)), None)
             claimed.append(job := job or self._new_job(processes[min(ranks)]))
@@ -224,7 +227,7 @@ class JobTracker:
                     job.employers.setdefault(pid, None)
                 sensor = functools.partial(RankSensor, process.target, process.stat, self._host)
                 job.parents[pid] = known.get(pid) or Member(
-                    sensor(), (), LogFile(pid), role=process.role
+                    sensor(), (), LogFile(pid), role=process.role, placement=placement_of(pid)
                 )
 
     def _check_members(self, job: TrackedJob) -> None:
@@ -283,7 +286,9 @@ class JobTracker:
         pid = process.stat.pid
         self._exits.watch(process.stat)
         sensor = RankSensor(process.target, process.stat, self._host)
-        member = Member(sensor, self._discovery.ancestors(pid), LogFile(pid))
+        placement = placement_of(pid)
+        log = LogFile(pid, placement.log if placement else None)
+        member = Member(sensor, self._discovery.ancestors(pid), log, placement=placement)
         with contextlib.suppress(OSError):
             member.cgroup = procfs.cgroup_directory(pid, "memory")
         return member
@@ -388,6 +393,8 @@ class JobTracker:
             if member.death and not member.death.kernel_line:
                 tids = (thread.tid for thread in member.sensor.state.threads if thread.tid)
                 member.death = self._kernel.annotate(member.death, member.cgroup, tids)
+            if member.death and not member.death.traced:
+                member.death = self._pod_ends.annotate(member.death, member.placement)
         for job in self._jobs:
             cgroup = next((member.cgroup for member in job.members.values()), None)
             for pid, death in job.deaths.items():

@@ -63,10 +63,7 @@ class CoreMeter:
 
     def _cgroups(self) -> Iterator[str]:
         """The quota may be that of any cgroup above it."""
-        cgroup = procfs.cgroup_directory(self._pid, "cpu")
-        while cgroup.startswith("/sys/fs/cgroup"):
-            yield cgroup
-            cgroup = os.path.dirname(cgroup)
+        return procfs.cgroups_above(procfs.cgroup_directory(self._pid, "cpu"))
 
     def _quotas(self) -> Iterator[float]:
         for cgroup in self._cgroups():

@@ -19,6 +19,7 @@ class Feed(ABC):
     """Any method may block, and may raise UserError."""
 
     origin: str
+    is_local = True  # its pids are of this machine, where workloads would run too
     pause = 0.5  # seconds between two calls of `latest`
 
     def __init__(self, settings: config.Config, state: Path) -> None:

@@ -1,7 +1,6 @@
 """Stacks of, signals to and readings of the processes that a report lists."""
 
 import contextlib
-import os
 import signal
 import time
 from collections.abc import Iterable
@@ -14,13 +13,14 @@ from gpuwatch.model.errors import UserError
 from gpuwatch.model.report import Job, Report, wall_time
 from gpuwatch.model.stacks import ProcessStack
 from gpuwatch.system import procfs
+from gpuwatch.system.kubernetes import host_name
 
 _MAX_CHILDREN = 64
 
 
 def claim(pid: int, report: Report) -> psutil.Process:
     """The process that the report meant. psutil refuses to signal a later one with its pid."""
-    if report.host != os.uname().nodename:
+    if report.host != host_name():
         raise UserError(f"pid {pid} is on {report.host}; run gpuwatch there")
     try:
         process = psutil.Process(pid)

@@ -1,7 +1,6 @@
 """Samples the job whose page is open, for as long as that page asks."""
 
 import contextlib
-import os
 import threading
 import time
 
@@ -11,6 +10,7 @@ from gpuwatch.model.report import Job
 from gpuwatch.model.samples import TimeProfile
 from gpuwatch.sensors.sampling.profiler import Plan, Profiler
 from gpuwatch.sensors.target import Target
+from gpuwatch.system.kubernetes import host_name
 
 _PLAN = Plan(pause=0.025, share=0.02, kept=600, whole_life=False)
 _RANKS = 8  # that are sampled
@@ -32,7 +32,7 @@ class LiveProfile:
         return self._latest or job.profile
 
     def _sample(self, job: Job) -> None:
-        ranks, host = [], os.uname().nodename
+        ranks, host = [], host_name()
         for row in [row for row in job.ranks if row.pid and row.host == host][:_RANKS]:
             with contextlib.suppress(OSError):
                 ranks.append((Target(row.pid or 0), RankState(row.rank, row.pid or 0, host)))

@@ -10,7 +10,14 @@ from gpuwatch.model.incidents import Incident, RankRow
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.stacks import Frame, user_frame
 from gpuwatch.model.text import duration, who
-from gpuwatch.present.incidents import Alike, alike_ranks, operation, place, standing
+from gpuwatch.present.incidents import (
+    Alike,
+    alike_ranks,
+    has_several_homes,
+    operation,
+    place,
+    standing,
+)
 from gpuwatch.tui.draw.source import Reader, source_rows
 from gpuwatch.tui.draw.table import Column, Table
 from gpuwatch.tui.draw.text import Row, Span, badge, beside, boxed, faint, joined, wrapped
@@ -114,7 +121,7 @@ def rank_rows(incident: Incident, width: int, most: int | None = None) -> list[R
 
     columns = [
         *column(lambda group: f"{'>' if group.marked else ' '} {group.names}", 22),
-        *column(lambda group: group.host or "", 20, spare=1) * varies(lambda row: row.host),
+        *column(lambda group: group.host or "", 28, spare=1) * has_several_homes(incident.ranks),
         *column(lambda group: group.row.state, 36, 1 if varies(lambda row: row.state) else 3),
         *column(lambda group: operation(group.row), 28),
         *column(lambda group: group.row.size or "", 24) * _sizes_differ(incident),

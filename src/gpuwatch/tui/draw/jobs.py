@@ -149,6 +149,7 @@ def rank_table(
         Column("size", lambda row: faint(row.size or ""), 18, 26, spare=4),
         *[Column("group", lambda row: row.group or "", 5, 12, spare=1)] * several,
         *[Column("working        waits", working, 20)] * (bool(waiting) and job.state == "running"),
+        *[Column("pod", lambda row: row.pod or "", 18, 40, spare=2)] * any(r.pod for r in rows),
         Column("behind", behind, 6, right=True),
         *[Column("GPU", lambda row: _gpus_of(scene, [row]), 3, 8, True, spare=2)] * on_gpus,
         *[Column("GPU mem", memory, 7, right=True)] * on_gpus,

@@ -22,7 +22,7 @@ class Process(NamedTuple):
     usage: Usage
     gpus: tuple[int, ...] = ()
     gpu_bytes: int | None = None
-    within: str = ""  # its container or Slurm job
+    within: str = ""  # its pod, container or Slurm job
     job: Job | None = None
     rank: int | None = None
     state: str = ""
@@ -46,7 +46,7 @@ def list_processes(scene: Scene, usage: Mapping[int, Usage]) -> list[Process]:
         first = uses[0][1]
         sizes = [process.memory_bytes for _, process in uses if process.memory_bytes is not None]
         shares = [p.utilization_percent for _, p in uses if p.utilization_percent is not None]
-        within = (first.slurm_job and f"slurm:{first.slurm_job}", first.container)
+        within = (first.slurm_job and f"slurm:{first.slurm_job}", first.pod or first.container)
         found[first.pid] = Process(
             first.pid,
             first.command,
@@ -64,7 +64,9 @@ def list_processes(scene: Scene, usage: Mapping[int, Usage]) -> list[Process]:
             if (pid := row.pid) is not None and not row.state.startswith(_ENDED):
                 unlisted = Process(pid, job.command, job.user, usage.get(pid, Usage(None, None)))
                 process = found.get(pid, unlisted)
-                found[pid] = process._replace(job=job, rank=row.rank, state=row.state)
+                found[pid] = process._replace(
+                    job=job, rank=row.rank, state=row.state, within=process.within or row.pod or ""
+                )
     return [process._replace(culprit=pid in culprits) for pid, process in found.items()]
 
 

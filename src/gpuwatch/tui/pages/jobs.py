@@ -10,13 +10,14 @@ from textual.containers import Vertical
 from gpuwatch.model.incidents import RankRow
 from gpuwatch.model.report import Job
 from gpuwatch.model.text import who
-from gpuwatch.present.machine import job_size, step_time, without_folders
+from gpuwatch.present.machine import job_size, source_lines, step_time, without_folders
 from gpuwatch.tui.backend.profiles import LiveProfile
 from gpuwatch.tui.draw import alerts, jobs
+from gpuwatch.tui.draw.groups import group_table, groups_of
 from gpuwatch.tui.draw.profile import profile_rows
 from gpuwatch.tui.draw.source import source_rows
 from gpuwatch.tui.draw.strip import collective_strip
-from gpuwatch.tui.draw.text import Row, Span, faint, fit, heading, joined, length, wrapped
+from gpuwatch.tui.draw.text import Row, Span, faint, fit, heading, joined, length, rows_of, wrapped
 from gpuwatch.tui.draw.waits import wait_picture
 from gpuwatch.tui.pages.base import TALL, Page
 from gpuwatch.tui.scene import Scene
@@ -67,7 +68,11 @@ class JobsPage(Page):
             self._about.show([])
             self._vitals.show([])
             self.main.styles.width = self.main.styles.height = self._panes.styles.height = None
-            self.main.show(wrapped(scene.no_jobs, self.columns, "faint"))
+            reasons = () if self.shell.feed.is_local else source_lines(scene.report.sources)
+            said = wrapped(scene.no_jobs, self.columns, "faint")
+            if scene.open and not self.shell.feed.is_local:
+                said = alerts.alert_box(scene.open[0], scene.report.time, self.columns, 0)
+            self.main.show([*said, *rows_of(reasons, self.columns)])
             return
         if job.id != self._chosen:
             self._chosen = job.id
@@ -75,6 +80,9 @@ class JobsPage(Page):
             self._pictures.rewind()
         about, wide = self._introduction(scene, job), self.columns >= _SIDE_BY_SIDE
         self._about.show(about)
+        if not self.shell.feed.is_local:
+            self._draw_groups(scene, job, self.lines - len(about))
+            return
         self._panes.set_class(wide, "wide")
         room, whole = self.lines - len(about), len(job.ranks) + _RANKS_HEADER
         if wide:
@@ -92,6 +100,25 @@ class JobsPage(Page):
         self._pictures.show(pictures)
         self._panes.styles.height = max(1, min(room, used))
         self._vitals.show(jobs.job_vitals(scene, job, self.columns, room - used))
+
+    def _draw_groups(self, scene: Scene, job: Job, room: int) -> None:
+        incident, width = scene.incident_of(job), self.columns
+        groups = groups_of(job, incident.culprits if incident else ())
+        table = group_table(groups, width)
+        missing = [
+            row
+            for source in scene.report.sources
+            for row in wrapped(
+                source.detail or "", width, "unknown", label=Span("? ", "unknown"), most=2
+            )
+        ][: room // 2]
+        self._pictures.display = False
+        self.main.styles.width = width + MARGINS
+        self.main.styles.height = self._panes.styles.height = max(1, room - len(missing))
+        # Any of its pids leads to the job's stacks.
+        keys = [(group.members[0].pid, number) for number, group in enumerate(groups)]
+        self.main.show_lazily(keys, table.line, [heading("Ranks", width), table.header()])
+        self._vitals.show(missing)
 
     @staticmethod
     def _ranks(scene: Scene, job: Job) -> list[RankRow]:
@@ -198,7 +225,10 @@ class JobsPage(Page):
             self.shell.tell("There is no open incident here. Press s for stacks.")
 
     def action_stacks(self) -> None:
-        self.shell.take_stacks(self.main.selected)
+        selected = self.main.selected
+        self.shell.take_stacks(selected[0] if isinstance(selected, tuple) else selected)
 
     def action_signal(self) -> None:
+        if not self.shell.feed.is_local:
+            self.shell.tell("Signals are sent from the rank's own host.")
         self.shell.offer_signal(self.main.selected)

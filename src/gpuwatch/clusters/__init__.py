@@ -1,0 +1,1 @@
+"""One view of a job on many hosts. Slurm or Kubernetes starts a sender on each."""

@@ -1,0 +1,61 @@
+"""What Slurm and Kubernetes each provide."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from gpuwatch.model.errors import UserError
+from gpuwatch.model.incidents import Finding
+
+LAUNCH = 30  # seconds that one of their commands may take
+
+
+class Sender(NamedTuple):
+    """A command that prints snapshots."""
+
+    command: tuple[str, ...]
+    covers: frozenset[str]  # the nodes or pods that it speaks for
+    otherwise: tuple["Sender", ...] = ()  # if it sends nothing
+
+
+class Layout(NamedTuple):
+    """Where the job is now."""
+
+    senders: Sequence[Sender]
+    absent: Mapping[str, str] = {}  # the members that are not running, and why
+    failures: Sequence[Finding] = ()  # that the scheduler knows of
+
+
+class JobEndedError(UserError):
+    pass
+
+
+class Cluster(Protocol):
+    title: str
+    noun: str  # for its members
+    environment: dict[str, str]
+
+    def look(self, flags: Sequence[str], limit: float | None) -> Layout:
+        """Its senders get these flags, and may run for `limit` seconds."""
+
+    def remedy(self, complaint: str) -> str:
+        """What to do about members that sent nothing."""
+
+
+def ask(command: Sequence[str], environment: Mapping[str, str]) -> tuple[bytes | None, str]:
+    """What it printed, or None if it failed, and its last complaint."""
+    try:
+        done = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=LAUNCH
+        )
+    except subprocess.TimeoutExpired:
+        return None, f"{command[0]} did not finish in time"
+    except OSError as error:
+        remedy = "Run this where it is installed."
+        raise UserError(f"can't run {command[0]}: {error.strerror}. {remedy}") from None
+    return None if done.returncode else done.stdout, last_words(done.stderr.splitlines())
+
+
+def last_words(lines: Sequence[bytes]) -> str:
+    said = dict.fromkeys(filter(None, (line.decode(errors="replace").strip() for line in lines)))
+    return "; ".join(list(said)[-3:])[:600]
