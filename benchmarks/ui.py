@@ -1,6 +1,6 @@
 """The installed UI on a 200x60 pseudo-terminal, over eight stand-in GPUs.
 
-python benchmarks/ui.py paint | keys | demo | idle [PATH_TO_NVITOP]
+python benchmarks/ui.py paint | keys | hosts | demo | idle [PATH_TO_NVITOP]
 """
 
 import compileall
@@ -23,6 +23,7 @@ from common import processes, sandbox, spread, table
 from msgspec.structs import replace
 from support import reports
 from support.driver import GIB, Driver, build_driver
+from support.hosts import fake_slurm
 
 from gpuwatch.incidents.store import Store
 from gpuwatch.model.report import wall_time
@@ -175,6 +176,26 @@ def keys():
     row("Over 100 ms", *(f"{sum(ms > 100 for ms in t)} of {len(t)}" for t in every.values()))
 
 
+def hosts():
+    """`gpuwatch slurm --watch` on a simulated job of 128 hosts with eight ranks each."""
+    row = table("Milliseconds from a key to its answer, with 1,024 ranks", "", "Over 100 ms")
+    with sandbox() as box:
+        enter = fake_slurm(box, 128)
+        with contextlib.closing(Terminal(box, processes.GPUWATCH, "slurm", "7", "--watch")) as ui:
+            for phase, sign in (("running", "128 hosts"), ("hung", "> rank 13")):
+                enter(phase)
+                ui.expect(sign)
+                times = []
+                for key, pattern in [
+                    ("1", "GPUs|Jobs ─"),
+                    ("?", "Everywhere"),
+                    ("2", "doing"),
+                ] * 25:
+                    ui.drain(0.2)
+                    times.append(1000 * ui.press(key, pattern))
+                row(phase, spread(times, 0), f"{sum(ms > 100 for ms in times)} of {len(times)}")
+
+
 def cpu_seconds(process):
     family = psutil.Process(process.pid)
     return sum(sum(member.cpu_times()[:4]) for member in (family, *family.children(True)))
@@ -220,4 +241,5 @@ def demo():
 
 if __name__ == "__main__":
     compileall.compile_dir(processes.TESTS.parent / "src", quiet=1)  # as pip would have
-    {"paint": paint, "keys": keys, "demo": demo, "idle": idle}[sys.argv[1]](*sys.argv[2:])
+    parts = {part.__name__: part for part in (paint, keys, hosts, demo, idle)}
+    parts[sys.argv[1]](*sys.argv[2:])

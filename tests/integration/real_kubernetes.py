@@ -12,11 +12,11 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from cluster import ADDRESS, NODE, Cluster
-from image import IMAGE, REPOSITORY
 from real.catalogue import VLLM
 from real.launch import SETTINGS
 from support.driver import Driver
+from support.image import IMAGE, REPOSITORY
+from support.kubernetes import ADDRESS, NODE, Cluster
 from support.processes import SCENARIOS, Sandbox, culprit_line, wait_for
 
 pytestmark = pytest.mark.timeout(900)
@@ -64,6 +64,7 @@ def daemonset(kube, box, driver_library):
     kube.kubectl("apply", "-k", box.directory / "overlay")
     wait_for(lambda: condition(kube) == "False" and report_of(kube), "the DaemonSet")
     yield driver
+    print(kube.kubectl("logs", "-n", "gpuwatch", "daemonset/gpuwatch"))
     kube.kubectl("delete", "-n", "gpuwatch", "daemonset", "gpuwatch", "--cascade=foreground")
     subprocess.run("rm -rf /var/lib/gpuwatch/*", shell=True, check=True)
 
@@ -116,6 +117,7 @@ def start_hang(kube, box, **options):
 
 
 def assert_names_the_stall(incidents):
+    assert [len(each["culprits"]) for each in incidents] == [1], [i["summary"] for i in incidents]
     (incident,) = incidents
     (culprit,) = incident["culprits"]
     assert (incident["kind"], culprit["pod"], culprit["rank"]) == (
@@ -247,6 +249,7 @@ def test_the_probe_restarts_only_a_server_that_is_stuck(kube, box):
         return kube.get("pod", "server")["status"]["containerStatuses"][0]["restartCount"]
 
     wait_for(lambda: answers() or restarts(), "the server", 500, pause=1)
+    assert restarts() == 0, kube.kubectl("logs", "--previous", "--tail=40", "server")
     for serving in (False, True):  # each for several times as long as a stall takes to be found
         end = time.monotonic() + 25
         wait_for(lambda s=serving, end=end: (not s or answers()) and time.monotonic() > end)

@@ -5,10 +5,12 @@ import os
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 from support.hosts import Host
 from support.processes import BIN, SCENARIOS, TESTS, culprit_line, free_port, wait_for
+from support.terminal import Terminal
 
 SCRIPTS = TESTS.parent / "configs" / "slurm"
 CONFIG = """
@@ -157,3 +159,25 @@ def test_stress_across_a_partition(box, slurm):
     for node in ("alpha", "beta"):
         report = json.loads(box.marked(f"stress-{node}.json"))
         assert (report["host"], report["runs"][0]["outcomes"]["passed"]) == (node, 2)
+
+
+def test_watch_shows_a_hang_and_its_end(box, slurm):
+    box.env["MASTER_PORT"] = free_port()
+    step = f"srun {sys.executable} {SCENARIOS} stuck_loader slurm 4"
+    terminal = Terminal(box, 100, 30)
+    with box.gate():
+        job = slurm(
+            "sbatch", "--parsable", "-N2", "--ntasks-per-node=2", "--mem=0", f"--wrap={step}"
+        )
+        wait_for(lambda: slurm("squeue", "-h", "-j", job, "-o", "%T") == "RUNNING", "its start")
+        terminal.keys(f"gpuwatch slurm {job} --watch", "Enter")
+        terminal.expect("after all_reduce #5")
+    wait_for(lambda: box.marked("fault"), "the hang")
+    began = time.monotonic()
+    terminal.expect("> rank 2")
+    print(f"shown after {time.monotonic() - began:.1f} s", terminal.screen(), sep="\n")
+    assert f"scenarios.py:{culprit_line('stuck_loader')}" in terminal.screen()
+    assert slurm("squeue", "-h", "--steps", "-j", job, "-o", "%j").split().count("gpuwatch") == 1
+    slurm("scancel", job)
+    terminal.expect("ended")
+    print(terminal.screen())

@@ -2,39 +2,13 @@
 
 import re
 import shutil
-import subprocess
 import sys
 
 import psutil
 import pytest
+from support.hosts import fake_slurm
 from support.processes import GPUWATCH, PROGRAMS, culprit_line, wait_for
-
-
-class Terminal:
-    def __init__(self, box):
-        self._tmux = ["tmux", "-u", "-S", box.directory / "tmux", "-f", "/dev/null"]
-        shell = "PS1='ready> ' exec bash --norc"
-        box.start([*self._tmux, "new", "-d", "-x", "120", "-y", "40", shell]).wait()
-        self.expect("ready>")
-
-    def keys(self, *keys):
-        subprocess.run([*self._tmux, "send-keys", *keys], check=True)
-
-    def screen(self, *flags):
-        return subprocess.check_output([*self._tmux, "capture-pane", "-p", "-J", *flags], text=True)
-
-    def state(self, name):
-        return subprocess.check_output([*self._tmux, "display", "-p", f"#{{{name}}}"], text=True)
-
-    def close(self):
-        subprocess.run([*self._tmux, "kill-server"], check=True)
-
-    def expect(self, text):
-        try:
-            wait_for(lambda: text in self.screen(), repr(text), timeout=60)
-        except BaseException:  # pytest's own timeout too
-            print(self.screen())
-            raise
+from support.terminal import Terminal
 
 
 @pytest.fixture
@@ -119,3 +93,30 @@ while True:
     terminal.expect("status 130")
     assert terminal.screen().count("KeyboardInterrupt") == 1
     assert "gpuwatch:" not in terminal.screen()
+
+
+def test_a_job_on_many_hosts_is_followed_live(box):
+    if not shutil.which("tmux"):
+        pytest.skip("needs tmux")
+    enter = fake_slurm(box, 16)
+    terminal = Terminal(box, 80, 24)
+    terminal.keys(f"{GPUWATCH} slurm 7 --watch; echo status $?", "Enter")
+    terminal.expect("ranks 0-127")
+    enter("hung")
+    terminal.expect("> rank 13")
+    assert re.search(r"> rank 13 +node1 .*\n.*127 ranks +16 hosts +waiting", terminal.screen())
+
+    enter("cut")  # the culprit's own host
+    terminal.expect("no snapshot came from node1")
+    assert "> rank" not in terminal.screen() and " OK " not in terminal.screen()
+    enter("running")
+    terminal.expect(" OK ")
+    terminal.keys("3")
+    terminal.expect("resolved")
+    assert "1 incident" in terminal.screen()
+
+    enter("ended")
+    terminal.keys("2")
+    terminal.expect("Slurm has no running job 7")
+    terminal.keys("q")
+    terminal.expect("status 0")

@@ -1,11 +1,12 @@
 """Two hosts on one machine: namespaces with their own names and pids, which share loopback."""
 
 import subprocess
+import sys
 
 import psutil
 import pytest
 
-from support.processes import free_port, scenario_command, wait_for
+from support.processes import PROGRAMS, TESTS, free_port, scenario_command, wait_for
 
 _UNSHARE = ["unshare", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
@@ -43,3 +44,20 @@ def start_job(box, hosts, name, each=2, prefix=()):
         box.start([*host.enter, *command], host.env | shared | {"FIRST_RANK": str(index * each)})
         for index, host in enumerate(hosts)
     ]
+
+
+def fake_slurm(box, hosts):
+    """Returns the function that sets the phase of its job 7."""
+    (folder := box.directory / "bin").mkdir()
+    for name in ("squeue", "srun"):
+        command = f'{sys.executable} {PROGRAMS / "fake_slurm.py"} {name} "$@"'
+        (folder / name).write_text(f"#!/bin/sh\nPYTHONPATH={TESTS} HOSTS={hosts} exec {command}\n")
+        (folder / name).chmod(0o755)
+    box.env["PATH"] = f"{folder}:{box.env['PATH']}"
+
+    def enter(phase):
+        (box.directory / "next").write_text(phase)
+        (box.directory / "next").replace(box.directory / "phase")
+
+    enter("running")
+    return enter

@@ -205,6 +205,9 @@ class Origin(Struct, frozen=True):
     run: str | None = None  # torchelastic's or MPI's id for the launch
     slurm_job: str | None = None
     slurm_nodes: str | None = None
+    in_a_pod: bool = (
+        False  # where rank 0 often calls the rendezvous localhost, and the others don't
+    )
 
     def meeting(self, world_size: int | None) -> str | None:
         """Tells the job from others on its host, whichever of its ranks are in view."""

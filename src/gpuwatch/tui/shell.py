@@ -129,6 +129,7 @@ class GpuwatchApp(App[None]):
         self.app_resume_signal.subscribe(self, lambda _: self.screen.refresh(layout=True))
         self._poller.start()
         self.set_interval(2, self._notice_silence)
+        self.screen.set_focus(self.page.main, scroll_visible=False)
         self._draw_status()
         if self._greeting:
             self.tell(self._greeting)

@@ -154,6 +154,7 @@ def with_other_hosts(reason: Reason, job: JobState) -> Reason:
     # all the same, if a launcher gave each rank a `gpuwatch run` of its own.
     starting, origin = reason.wait is not None and reason.wait.is_starting, job.origin
     apart = job.root is not None and bool(origin.run or origin.slurm_job)
+    apart |= origin.in_a_pod or any(rank.pod for rank in job.ranks)
     local = starting and (origin.is_loopback or origin.address is None) and not apart
     return reason if local else reason.at_most(Certainty.UNSEEN)
 

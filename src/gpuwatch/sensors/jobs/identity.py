@@ -78,7 +78,8 @@ def identify(target: Target, stat: procfs.Stat, *, on_gpu: bool = False) -> Iden
     address, spawned = _rendezvous(env, method), spawn_index is not None
     ties = _ties(target.pid, stat.parent, env, address, spawned=spawned)
     run = env.get("TORCHELASTIC_RUN_ID") or env.get("PMIX_NAMESPACE")
-    origin = Origin(address, run, env.get("SLURM_JOB_ID"), env.get("SLURM_JOB_NODELIST"))
+    slurm = env.get("SLURM_JOB_ID"), env.get("SLURM_JOB_NODELIST")
+    origin = Origin(address, run, *slurm, "KUBERNETES_SERVICE_HOST" in env)
     return Identity(certain, rank, world_size, local_index, ties, marks, spawned, origin)
 
 

@@ -35,7 +35,7 @@ def groups_of(job: Job, culprits: Sequence[Culprit]) -> list[Group]:
 def group_table(groups: Sequence[Group], width: int) -> Table[Group]:
     def names(group: Group) -> Span:
         text = who((row.rank, row.pid) for row in group.members)
-        text = text if len(text) < 20 else count(len(group.members), "rank")
+        text = text if len(text) < 16 else count(len(group.members), "rank")
         return Span(f"> {text}", "critical") if group.marked else Span(f"  {text}")
 
     def homes(group: Group) -> Span:
@@ -53,9 +53,9 @@ def group_table(groups: Sequence[Group], width: int) -> Table[Group]:
         )
 
     columns: list[Column[Group]] = [
-        Column("ranks", names, 12, 22),
-        Column("where", homes, 10, 36),
-        Column("doing", lambda group: group.does, 26, 44),
-        Column("line", site, 22, 90),
+        Column("ranks", names, max((len(names(each).text) for each in groups[:50]), default=5)),
+        Column("where", homes, 8, 36),
+        Column("doing", lambda group: group.does, 24, 44),
+        Column("line", site, 20, 90),
     ]
     return Table(columns, groups, width)

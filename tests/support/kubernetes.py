@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from image import IMAGE
+from support.image import IMAGE
 from support.processes import wait_for
 
 NODE, ADDRESS = "gpu-node", "10.71.0.1"
@@ -171,6 +171,8 @@ class Cluster:
             ],
             "restartPolicy": "Always" if "livenessProbe" in container else "Never",
             "terminationGracePeriodSeconds": 1,
+            "dnsPolicy": "None",  # torch looks its peers up, and no server would answer
+            "dnsConfig": {"nameservers": ["127.0.0.1"]},
         }
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": labels}}
         self.kubectl("create", "--filename=-", given=pod | {"spec": spec})
