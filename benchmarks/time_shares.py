@@ -2,6 +2,7 @@
 
 python benchmarks/time_shares.py causes [NAME...]    each way to lose time, and its repair
 python benchmarks/time_shares.py frameworks PYTHON   Trainer and Lightning, in that environment
+python benchmarks/time_shares.py standin PYTHON      a GPU job over the stand-in driver
 python benchmarks/time_shares.py cost                its CPU beside py-spy's, and the slowdown
 """
 

@@ -234,9 +234,11 @@ def demo():
     with sandbox() as box:
         for _ in range(3):
             with contextlib.closing(Terminal(box, processes.GPUWATCH, "demo")) as ui:
-                verdicts = "called a different collective", "rank 2 is idle", "crashed with SIGSEGV"
+                verdicts = "called a different collective", "rank 2 waits", "crashed with SIGSEGV"
                 seconds.append(max(map(ui.expect, verdicts)) - ui.began)
-    table("From starting `gpuwatch demo`", "Seconds")("All four are diagnosed", spread(seconds))
+    table("From starting `gpuwatch demo`", "Seconds")(
+        "The hangs and the crash are diagnosed", spread(seconds)
+    )
 
 
 if __name__ == "__main__":

@@ -20,13 +20,15 @@ def test_it_diagnoses_its_jobs_on_loopback_and_leaves_nothing(box):
         addresses.update(c.laddr.ip for c in psutil.net_connections() if c.pid in pids)
         return demo.poll() is not None
 
-    wait_for(ended, "the demo", 150)
+    wait_for(ended, "the demo", 200)
     shown = demo.stdout.read()
     assert demo.returncode == 0, shown
     assert "mismatch.py (3 ranks) is stuck: rank 0 called a different collective" in shown
-    assert "stalled_loader.py (3 ranks) is stuck: rank 2 " in shown
+    assert "stalled_rank.py (3 ranks) is stuck: rank 2 " in shown
     assert "native_crash.py (3 ranks): rank 1 crashed with SIGSEGV" in shown
     assert "of its time waiting for rank 1" in shown and "in augment" in shown
+    assert "starved_loader.py" in shown and "in __getitem__" in shown
+    assert "`history` in leak.py" in shown
     assert "libtorch_cpu.so" in shown
     assert "healthy.py (" not in shown and "collectives/s" in shown
     assert addresses and addresses <= {"127.0.0.1", "::1"}
@@ -36,7 +38,7 @@ def test_it_diagnoses_its_jobs_on_loopback_and_leaves_nothing(box):
 
 def test_its_jobs_end_even_if_it_is_killed(box):
     demo = box.start([GPUWATCH, "demo"], stderr=subprocess.PIPE, text=True)
-    assert "started five real jobs" in demo.stderr.readline()
+    assert "started seven real jobs" in demo.stderr.readline()
     demo.kill()
     demo.wait()
     wait_for(lambda: not leftovers(box), "the jobs to end")

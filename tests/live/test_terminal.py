@@ -62,6 +62,18 @@ def test_the_ui_follows_a_daemon_that_comes_and_goes(box, terminal, faults):
     assert int(terminal.state("alternate_on")) == 0
 
 
+def test_the_ui_joins_a_daemon_that_starts_later(box, terminal):
+    terminal.keys(f"{GPUWATCH} --no-stress; echo status $?", "Enter")
+    terminal.expect("(no daemon)")
+    box.daemon("--no-stress")
+    terminal.expect("(daemon)")
+    box.run([sys.executable, "-c", "raise ValueError('after joining')"])
+    terminal.keys("3")
+    terminal.expect("after joining")
+    terminal.keys("q")
+    terminal.expect("status 0")
+
+
 def test_the_demo_ends_with_its_terminal(box, terminal):
     terminal.keys(f"{GPUWATCH} demo", "Enter")
     terminal.expect("healthy.py")

@@ -1,1 +1,1 @@
-"""Real frameworks, struck by seeded faults. See docs/test-bed.md."""
+"""Real frameworks, struck by seeded faults. See docs/testing.md."""

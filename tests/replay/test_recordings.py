@@ -1,4 +1,4 @@
-"""What real programs gave the diagnosis under seeded faults, replayed. See docs/test-bed.md."""
+"""What real programs gave the diagnosis under seeded faults, replayed. See docs/testing.md."""
 
 import functools
 import math

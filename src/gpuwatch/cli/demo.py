@@ -30,9 +30,18 @@ from gpuwatch.sensors.jobs.logfile import tail
 from gpuwatch.sensors.jobs.tracker import Followed
 from gpuwatch.tui.backend.local import PrivateFeed
 
-JOBS = ("healthy", "mismatch", "stalled_loader", "straggler", "native_crash")
-_STARTED = "five real jobs on the CPU; four of them will go wrong"
+JOBS = (
+    "healthy",
+    "mismatch",
+    "stalled_rank",
+    "straggler",
+    "native_crash",
+    "starved_loader",
+    "leak",
+)
+_STARTED = "seven real jobs on the CPU; six of them will go wrong"
 _FAULTS = {Kind.COLLECTIVE_MISMATCH, Kind.STALLED_RANK, Kind.STRAGGLER, Kind.CRASH}
+_FAULTS |= {Kind.UNDERUSED, Kind.MEMORY_LEAK}
 _PROGRAM = Path(__file__).parent.parent / "workloads" / "demo.py"
 _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
@@ -53,7 +62,7 @@ _LAUNCHERS = (
 )
 _HAS_TORCH = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
 _STALL_AFTER = 3.0
-_DEADLINE = 120.0
+_DEADLINE = 180.0
 
 
 def run_demo(settings: Config) -> int:
@@ -64,7 +73,7 @@ def run_demo(settings: Config) -> int:
             return _print_diagnoses(feed)
         from gpuwatch.tui.app import show
 
-        return show(feed, f"Started {_STARTED} in a few seconds.")
+        return show(feed, f"Started {_STARTED} within a minute.")
 
 
 @contextlib.contextmanager

@@ -3,15 +3,18 @@
 import functools
 from collections.abc import Mapping
 
-from gpuwatch.diagnosis.hangs import activity
+from gpuwatch.diagnosis.hangs import activity, requests
 from gpuwatch.diagnosis.hangs.edges.calls import heads
 from gpuwatch.model.collectives import Collective
 from gpuwatch.model.hangs import Wait
-from gpuwatch.model.incidents import RankRow
+from gpuwatch.model.incidents import STANDING_STILL, RankRow
 from gpuwatch.model.jobs import JobState, RankState
+from gpuwatch.model.obstacles import Blocker
 from gpuwatch.model.stacks import user_frame
 from gpuwatch.model.streams import name_of
 from gpuwatch.model.text import exit_text
+
+_WAITS = {Blocker.SLEEP: "sleeping", Blocker.SPIN: "spinning"}
 
 
 def _pending(rank: RankState) -> Collective | None:
@@ -22,6 +25,7 @@ def _pending(rank: RankState) -> Collective | None:
 
 
 def state_of(rank: RankState, now: float) -> str:
+    """In one word, for a process that is not known to wait for another."""
     if (death := rank.death) is not None:
         return "gone" if death.code is None else exit_text(death.code)
     if not rank.readable:
@@ -34,7 +38,9 @@ def state_of(rank: RankState, now: float) -> str:
         return "waiting"
     if len(rank.activity) < 2:
         return "running"
-    return "working" if activity.working(rank, min(now - 2, rank.activity[-2].at)) else "idle"
+    if activity.working(rank, min(now - 2, rank.activity[-2].at)):
+        return "working"
+    return _WAITS.get(rank.obstacle.kind, "blocked") if rank.obstacle else "sleeping"
 
 
 def rows(
@@ -49,6 +55,7 @@ def rows(
     def numbers(indexes: frozenset[int]) -> tuple[int, ...]:
         return tuple(sorted(n for i in indexes if (n := job.processes[i].rank) is not None))
 
+    idle = functools.cache(lambda: requests.idle(job))
     result = []
     for index, rank in enumerate(job.processes):
         wait = (waits or {}).get(index)
@@ -67,12 +74,13 @@ def rows(
             op = call.op if call.peer is None else f"{call.op} {direction} {call.peer}"
         elif wait and wait.launch and wait.launch.transfers and entry is wait.entry:
             entry, op = wait.launch.transfers[0], name_of(wait.launch)
+        state = "waiting" if wait else state_of(rank, now)
         result.append(
             RankRow(
                 rank.rank,
                 rank.pid or None,
                 rank.host or None,
-                "waiting" if wait else state_of(rank, now),
+                "idle" if state in STANDING_STILL and index in idle() else state,
                 op,
                 entry.seq if entry and not entry.p2p else None,
                 entry.group if entry else None,

@@ -37,6 +37,11 @@ class Culprit(Masked, frozen=True):
     pod: str | None = None
 
 
+# The states of a rank that does no work and is in no collective. It is called "idle" instead only
+# if it waits for requests.
+STANDING_STILL = ("sleeping", "blocked", "spinning")
+
+
 class RankRow(Masked, frozen=True):
     """One rank, as shown side by side with the others."""
 

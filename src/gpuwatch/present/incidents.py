@@ -165,7 +165,7 @@ def facts(incident: Incident) -> dict[str, str]:
         "first to fail": first is not None and f"rank {first}",
         "test": incident.test,
         "evidence": incident.evidence,
-        "timeout in": left is not None and not incident.resolved_at and duration(left),
+        "collective times out in": left is not None and not incident.resolved_at and duration(left),
         "growth": growth and f"{size(growth * 60)} a minute",
         "runs out in": full is not None and not incident.resolved_at and duration(full),
         "signal": incident.signal,

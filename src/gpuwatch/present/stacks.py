@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from gpuwatch.model.frames import on_top, shows, waits_for_requests
 from gpuwatch.model.incidents import Culprit
 from gpuwatch.model.stacks import Frame, ProcessStack, ThreadStack, is_stdlib, is_user_frame
 from gpuwatch.model.text import count, who
@@ -48,9 +49,12 @@ def heading(members: Sequence[Member]) -> str:
 
 
 def is_background(thread: ThreadStack) -> bool:
-    """It runs nothing but the standard library or native code, as a queue's feeder does."""
-    own = any(frame.is_python and not is_stdlib(frame.file or "") for frame in thread.frames)
-    return not (own or thread.faulted or thread.holds_gil)
+    """It only waits for work, or does a library's own chores, as tqdm's monitor does."""
+    if thread.faulted or thread.holds_gil:
+        return False
+    frames = thread.frames
+    chores = shows("keeps_house", on_top(frames)) or waits_for_requests(frames)
+    return chores or not any(f.is_python and not is_stdlib(f.file or "") for f in frames)
 
 
 def grouped(stacks: Sequence[ProcessStack], first: Marked = ()) -> list[list[Member]]:
@@ -66,14 +70,17 @@ def grouped(stacks: Sequence[ProcessStack], first: Marked = ()) -> list[list[Mem
 
     def order(members: list[Member]) -> tuple[bool, ...]:
         thread = members[0][1]
+        blamed = any(p.rank in ranks or is_marked(p, first) for p, _ in members)
         return (
             not thread.faulted,
-            lines.isdisjoint(thread.frames) or not any(p.rank in ranks for p, _ in members),
+            lines.isdisjoint(thread.frames) or not blamed,
             not any(frame.is_python for frame in thread.frames),
             is_background(thread),
             not any(is_marked(process, first) for process, _ in members),
             not any(process.child and process.rank in ranks for process, _ in members),
             all(process.child for process, _ in members),
+            not any(map(is_user_frame, thread.frames)),
+            not any(process.pid == each.tid for process, each in members),  # the main thread
         )
 
     return sorted(groups.values(), key=order)

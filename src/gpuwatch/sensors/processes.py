@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -102,7 +103,8 @@ class ProcessSensor:
                 if member is None and not _is_the_gpus_process(pid):
                     return
                 known = _introduce(stat)
-            _measure(known, stat, member or Membership(), room(known.cgroup))
+            left = min(room(known.cgroup), _address_space_left(stat))
+            _measure(known, stat, member or Membership(), left)
             if on_gpu:
                 _check_lineage(known, stat)
             if member and known.read_at - known.listed_at > min(_LISTING_PAUSE, stat.age / 4):
@@ -189,6 +191,12 @@ def _measure(known: _Known, stat: procfs.Stat, member: Membership, room: int) ->
             space.f_blocks * space.f_frsize,
         )
         known.shared = SharedMemory(os.stat(path).st_dev, used, total, known.use)
+
+
+def _address_space_left(stat: procfs.Stat) -> int:
+    """Under `ulimit -v`, by which some schedulers limit a job's memory."""
+    limit = re.search(rb"Max address space +(\d+)", procfs.read(f"/proc/{stat.pid}/limits"))
+    return max(0, int(limit[1]) - stat.virtual_size) if limit else sys.maxsize
 
 
 def _room(own: str) -> int:

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from gpuwatch import __version__
 from gpuwatch.model.gpus import Gpu
+from gpuwatch.model.incidents import STANDING_STILL
 from gpuwatch.model.progress import Measures
 from gpuwatch.model.report import EXIT_CODES, Job
 from gpuwatch.model.runs import Outcome
@@ -177,7 +178,7 @@ def _jobs(measures: Measures) -> Iterator[Sample]:
         yield from _memory(job, labels | {"host": measures.report.host})
         late = {rank.rank: rank.late_seconds for rank in job.pace.ranks}
         pods = {row.rank: row.pod for row in job.ranks}
-        states = {row.rank: row.state for row in job.ranks}
+        states = {r.rank: "idle" if r.state in STANDING_STILL else r.state for r in job.ranks}
         for rank in progress.ranks:
             own = labels | {"host": measures.report.host, "rank": str(rank.rank)}
             own |= _pod(pods.get(rank.rank))

@@ -42,13 +42,13 @@ def _open_feed(settings: Config) -> Feed:
     try:
         absent = in_background(lambda: fetch(config.socket_paths())).result(_FIRST_ANSWER) is None
     except (TimeoutError, UserError):
-        absent = False  # it is there, and the UI says what is wrong with it
+        absent = False  # a daemon is there but slow or broken, and the UI will say so
     if not absent:
         return DaemonFeed(settings, state)
     from gpuwatch.sensors.gpus.nvidia import NvidiaSensor
 
     nvidia = NvidiaSensor(settings.for_machine)
     nvidia.ask()  # the driver is read while the engine is imported
-    from gpuwatch.tui.backend.local import LocalFeed
+    from gpuwatch.tui.backend.local import JoiningFeed
 
-    return LocalFeed(settings, state, history=True, nvidia=nvidia)
+    return JoiningFeed(settings, state, history=True, nvidia=nvidia)

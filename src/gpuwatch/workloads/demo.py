@@ -1,6 +1,6 @@
-"""The jobs of `gpuwatch demo`: three ranks train a small model on the CPU.
+"""The jobs of `gpuwatch demo`: each trains a small model on the CPU, in three ranks or alone.
 
-It is run as a script, under the name of one of the functions in JOBS. Each fault is real, and
+It is run as a script, under the name of a function in JOBS or ALONE. Each fault is real, and
 nothing here knows of gpuwatch.
 """
 
@@ -22,6 +22,7 @@ import torch.distributed as dist
 RANKS = 3
 FEATURES = 64
 FAULT_AT = 25  # steps
+CACHED_CLIPS = 350
 
 
 def fresh_batch() -> "torch.Tensor":
@@ -54,7 +55,7 @@ def mismatch(model: "torch.nn.Linear", rank: int) -> None:
             dist.broadcast(loss, src=0)
 
 
-def stalled_loader(model: "torch.nn.Linear", rank: int) -> None:
+def stalled_rank(model: "torch.nn.Linear", rank: int) -> None:
     batches: queue.Queue[torch.Tensor] = queue.Queue()
     for step in itertools.count():
         if step < FAULT_AT or rank != 2:  # rank 2's shard runs out, and nothing says so
@@ -87,7 +88,41 @@ def native_crash(model: "torch.nn.Linear", rank: int) -> None:
         train_step(model, batch, step)
 
 
-JOBS = {job.__name__: job for job in (healthy, mismatch, stalled_loader, straggler, native_crash)}
+class Clips:
+    """The first clips are in a local cache, and the rest have to be fetched."""
+
+    def __getitem__(self, index: int) -> "torch.Tensor":
+        time.sleep(0.001 if index < CACHED_CLIPS else 0.25)
+        return torch.randn(FEATURES)
+
+    def __len__(self) -> int:
+        return 10**9
+
+
+def forward(model: "torch.nn.Linear", batch: "torch.Tensor") -> "torch.Tensor":
+    time.sleep(0.05)  # stands for the time that a large model takes
+    return model(batch).square().mean()
+
+
+def starved_loader(model: "torch.nn.Linear") -> None:
+    for batch in torch.utils.data.DataLoader(Clips()):
+        forward(model, batch).backward()
+
+
+def leak(model: "torch.nn.Linear") -> None:
+    # With this limit it ends in a MemoryError after five minutes, and does the machine no harm.
+    with open("/proc/self/statm") as statm:
+        limit = int(statm.read().split()[0]) * mmap.PAGESIZE + (1 << 30)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    history = []
+    while True:
+        batch = torch.randn(640, FEATURES)
+        forward(model, batch).backward()
+        history.append(batch)
+
+
+ALONE = {job.__name__: job for job in (starved_loader, leak)}
+JOBS = {job.__name__: job for job in (healthy, mismatch, stalled_rank, straggler, native_crash)}
 
 
 def run_rank(job: Callable[["torch.nn.Linear", int], None], rank: int, meeting: str) -> None:
@@ -100,6 +135,8 @@ def main() -> None:
     """Like torchrun, this ends the other ranks when one fails. Forking imports torch only once."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     stem = os.path.splitext(os.path.abspath(__file__))[0]
+    if job := ALONE.get(os.path.basename(stem)):
+        return job(torch.nn.Linear(FEATURES, FEATURES))
     ranks = []
     for rank in range(RANKS):
         if (pid := os.fork()) == 0:

@@ -1,5 +1,5 @@
 // The stand-in's GPU: streams that run queued work in order, each on a thread of its own.
-// docs/gpu-check.md lists what this assumes of real hardware, and `make gpu-check` tests each point.
+// docs/testing.md lists what this assumes of real hardware, and `make gpu-check` tests each point.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -83,7 +83,7 @@ def hang_finding(verdict: HangVerdict, title: str | None = None, gap: Gap | None
     entries = (verdict.reasons[0].wait, *verdict.waits.values())
     recorded = any(wait and wait.entry for wait in entries)
     if verdict.kind is Kind.SLOW_RANK and verdict.timeout_in is not None:
-        text += f"; {duration(verdict.timeout_in)} left to the timeout"
+        text += f"; {duration(verdict.timeout_in)} left to the collective's timeout"
     reason, evidence = verdict.reasons[0], _evidence(verdict, recorded=recorded)
     explained = reason.cause is Cause.STOPPED or any(c.blocked_on for c in culprits)
     if sampled and evidence == "stacks" and text and not verdict.timed_out and not explained:

@@ -11,7 +11,7 @@ from gpuwatch.model.obstacles import WITHIN_PROGRAM, Blocker, Obstacle, Party, T
 from gpuwatch.model.stacks import is_stdlib
 from gpuwatch.model.text import duration
 
-_PLURALS = {"is": "are", "has": "have", "goes": "go"}
+_PLURALS = {"is": "are", "has": "have", "goes": "go", "does": "do"}
 _VERBS = (*_PLURALS, "waits", "awaits", "holds", "polls", "spins", "sits", "sleeps", "needs")
 
 
@@ -58,7 +58,7 @@ def why(rank: RankState, job: JobState, advice: str = "") -> Words:
         advice = " ".join([the_cause(thrown), *waits, *told, remedy])
         return Words(f"raised {thrown} and {stuck}", advice.strip())
     told += [f"It is handling {thrown}, raised at {thrown.frame}."] if thrown else []
-    text = clauses[0] if clauses else "is idle"
+    text = clauses[0] if clauses else "does no work"
     if (holder := rank.gil_holder) and not (links and links[0].kind is Blocker.GIL):
         text = f"holds the GIL and {text}"
         remedy = remedy or (

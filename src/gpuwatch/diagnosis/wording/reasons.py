@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpuwatch.diagnosis.hangs import counters
+from gpuwatch.diagnosis.hangs import counters, requests
 from gpuwatch.diagnosis.wording.mismatches import SAME_TENSORS, mismatch_words
 from gpuwatch.diagnosis.wording.obstacles import alike, chain_rows, said_of, why
 from gpuwatch.diagnosis.wording.phrases import LEFT_EARLY, Words, names, numbered, subject
@@ -21,7 +21,7 @@ _UNRECORDED = (
     "A collective that is replayed from a CUDA graph, or called directly, leaves no entry."
 )
 _LOOK_BACK = "Look at what {who} did last: a slow loader, a save or a skipped call."
-_MUTE = " If this wait is by design, add it to watch.mute_sites in the config."
+_MUTE = " If it waits there for requests, add that line to watch.mute_sites in the config."
 _UNTOLD = "ranks waited in {op}, and the log can't tell which rank was late"
 _LEAVING = (
     "Join or stop every thread and worker, wait for work in flight, and call "
@@ -202,7 +202,10 @@ def _held_up(reason: Reason, verdict: HangVerdict) -> Words:
     """What the culprits wait for, and who is kept waiting by that."""
     job, ranks, wait, first = verdict.job, reason.ranks, reason.wait, reason.ranks[0]
     place = f"at {line}" if (line := first.line()) else "in its stack"
-    by_design = reason.kind is not Kind.STARTUP_HANG and not verdict.timed_out and not job.solo
+    # The only long wait that programs make on purpose is a leader's, for work to hand out.
+    leads = any(requests.awaits_orders(other, job) for other in job.live if other is not first)
+    failed = verdict.proved or verdict.timed_out or reason.kind is Kind.STARTUP_HANG
+    by_design = leads and not failed and requests.could_come_to(first) and not requests.trains(job)
     predicate, advice = why(first, job, f"See what it waits for {place}.{_MUTE * by_design}")
     if reason.cause is Cause.LOOPS_WITHOUT_WORK:
         predicate, advice = why(

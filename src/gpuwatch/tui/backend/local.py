@@ -15,7 +15,8 @@ from gpuwatch.model.report import Job, Report
 from gpuwatch.model.stacks import ProcessStack
 from gpuwatch.service.watch import Watch
 from gpuwatch.stress.schedule import Schedule
-from gpuwatch.tui.backend.feed import Feed
+from gpuwatch.tui.backend.feed import DaemonFeed, Feed
+from gpuwatch.tui.backend.threads import in_background
 
 _CLOSE_DEADLINE = 10.0
 
@@ -58,9 +59,36 @@ class LocalFeed(Feed):
         self._schedule.stop()
 
     def close(self) -> None:
-        self.stop_schedule()
+        LocalFeed.stop_schedule(self)
         self._watch.stop()
         self._thread.join(_CLOSE_DEADLINE)
+
+
+class JoiningFeed(LocalFeed):
+    """Watches by itself until a daemon starts, and shows the daemon's reports from then on."""
+
+    def __init__(self, settings: Config, state: Path, **engine_options: Any) -> None:
+        super().__init__(settings, state, **engine_options)
+        self._daemon, self._joined = DaemonFeed(settings, state), False
+        self._answer = in_background(self._daemon.latest)
+
+    def latest(self) -> Report | None:
+        # The daemon is asked in the background, so that one which hangs holds up no reading.
+        if not self._joined and self._answer.done():
+            if self._answer.exception() is None:
+                self._joined, self.origin = True, self._daemon.origin
+                in_background(self.close)
+            else:
+                self._answer = in_background(self._daemon.latest)
+        return self._daemon.latest() if self._joined else super().latest()
+
+    def stacks(self, pid: int, job: Job | None, report: Report) -> tuple[ProcessStack, ...]:
+        return (self._daemon.stacks if self._joined else super().stacks)(pid, job, report)
+
+    def stop_schedule(self) -> None:
+        if self._joined:
+            self._daemon.stop_schedule()
+        super().stop_schedule()
 
 
 class PrivateFeed(LocalFeed):

@@ -45,7 +45,7 @@ def title(incident: Incident, now: datetime) -> list[Span]:
         Span(incident.kind.replace("_", " "), "strong"),
         Span(f"for {duration(waited)}" if lasting and waited else ""),
         Span("" if lasting and waited else f"{ago(incident.opened_at, now)} ago"),
-        Span(f"timeout in {duration(left)}" if lasting and left else ""),
+        Span(f"collective times out in {duration(left)}" if lasting and left else ""),
         Span(f"{incident.count} times" if incident.count > 1 else ""),
         faint(incident.user or ""),
     )

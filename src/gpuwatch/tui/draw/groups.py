@@ -55,7 +55,7 @@ def group_table(groups: Sequence[Group], width: int) -> Table[Group]:
     columns: list[Column[Group]] = [
         Column("ranks", names, max((len(names(each).text) for each in groups[:50]), default=5)),
         Column("where", homes, 8, 36),
-        Column("doing", lambda group: group.does, 24, 44),
+        Column("doing", lambda group: group.does, 12, 44, whole=True),
         Column("line", site, 20, 90),
     ]
     return Table(columns, groups, width)

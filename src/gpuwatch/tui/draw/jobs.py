@@ -23,7 +23,13 @@ _JOB_STATES = {
     "suspended": ("‖", "faint"),
     "ended": ("○", "faint"),
 }
-_RANK_TONES = {"running": "good", "working": "good", "waiting": "normal", "exited 0": "faint"}
+_RANK_TONES = {
+    "running": "good",
+    "working": "good",
+    "idle": "good",
+    "waiting": "normal",
+    "exited 0": "faint",
+}
 
 
 def job_mark(job: Job) -> Span:
@@ -68,11 +74,12 @@ def job_table(scene: Scene, jobs: Sequence[Job], width: int) -> Table[Job]:
 
     columns: list[Column[Job]] = [
         Column("job", lambda job: Span(scene.name_of(job), "strong"), 14, 38),
-        Column("state", job_state, 9, 19),
+        Column("state", job_state, 9, 19, whole=True),
         Column("size", job_size, 7, 18, spare=1),
         Column("coll/s", rate, 6, right=True),
         Column("", history, trend, spare=2),
-        *[Column("step", _step, 7, 22, spare=2)] * any(job.step_seconds for job in jobs),
+        *[Column("step", _step, 7, 22, spare=2, whole=True)]
+        * any(job.step_seconds for job in jobs),
         Column("progress", progress, 10, 11),
         Column("user", lambda job: job.user or "?", 6, 12, spare=3),
         *[Column("GPUs", lambda job: _gpus_of(scene, job.ranks), 4, 12, spare=4)]
@@ -117,6 +124,9 @@ def rank_table(
         text = "?" if row.rank is None else str(row.rank)
         return Span(f"> {text}", "critical") if row.pid in culprits else Span(f"  {text}")
 
+    def state(row: RankRow) -> Span:
+        return Span(row.state, _RANK_TONES.get(row.state, "high"))
+
     def behind(row: RankRow) -> Span:
         if not row.seq:
             return faint("?")
@@ -144,15 +154,15 @@ def rank_table(
     columns: list[Column[RankRow]] = [
         Column("rank", name, 4, 8),
         Column("pid", lambda row: faint(str(row.pid or "?")), 7, right=True, spare=3),
-        Column("state", lambda row: Span(row.state, _RANK_TONES.get(row.state, "high")), 7, 10),
-        Column("collective", operation, 20, 36),
+        Column("state", state, 7, 10, whole=True),
+        Column("collective", operation, 14, 36, whole=True),
         Column("size", lambda row: faint(row.size or ""), 18, 26, spare=4),
         *[Column("group", lambda row: row.group or "", 5, 12, spare=1)] * several,
         *[Column("working        waits", working, 20)] * (bool(waiting) and job.state == "running"),
         *[Column("pod", lambda row: row.pod or "", 18, 40, spare=2)] * any(r.pod for r in rows),
-        Column("behind", behind, 6, right=True),
+        Column("behind", behind, 6, right=True, spare=1),
         *[Column("GPU", lambda row: _gpus_of(scene, [row]), 3, 8, True, spare=2)] * on_gpus,
-        *[Column("GPU mem", memory, 7, right=True)] * on_gpus,
+        *[Column("GPU mem", memory, 7, right=True, spare=2)] * on_gpus,
         Column("call site", site, 26 if width < 90 else 36, 90),
     ]
     return Table(columns, rows, width)

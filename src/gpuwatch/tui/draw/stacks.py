@@ -89,21 +89,22 @@ class StackView:
 
     def rows(self, stacks: Sequence[ProcessStack], first: Marked) -> list[Row]:
         rows = rows_of(note_lines(stacks), self._width)
+        pointed_at: set[tuple[int | None, int | None]] = set()  # only one thread of each process
         for index, members in enumerate(grouped(stacks, first)):
-            rows += self._group(members, first, index)
+            marked = {(each.rank, each.pid) for each, _ in members if is_marked(each, first)}
+            rows += self._group(members, index, leads=not marked <= pointed_at)
+            pointed_at |= marked
         return rows
 
-    def _group(self, members: list[Member], first: Marked, index: int) -> list[Row]:
+    def _group(self, members: list[Member], index: int, *, leads: bool) -> list[Row]:
         process, thread = members[0]
         python = any(frame.is_python for frame in thread.frames)
-        # It stays the same when native frames are added. A log may give a thread no id.
+        # The key must stay the same when native frames are added, and a log may give no thread id.
         key = "thread", process.rank, process.pid, thread.tid or thread.frames, python
         notable = not is_background(thread)
         usually = self._folds.everything or index == 0 or (notable and index < _OPEN_GROUPS)
         is_open = self._folds.is_open(key, usually)
-        blamed = thread.faulted or (
-            notable and any(is_marked(member, first) for member, _ in members)
-        )
+        blamed = thread.faulted or (notable and leads)
         title = Span(heading(members), "critical" if blamed else "heading" if notable else "faint")
         lead = [faint("▾ " if is_open else "▸ "), *[Span("> ", "critical")] * blamed, title]
         if is_open:

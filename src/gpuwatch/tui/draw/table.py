@@ -1,7 +1,7 @@
 """Tables that give up their least useful columns as the terminal narrows."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from gpuwatch.tui.draw.text import Row, Span, Spans, fit, length
@@ -14,12 +14,13 @@ _MEASURED = 70  # rows. A longer table is not measured to its end.
 class Column(Generic[T]):
     title: str
     cell: Callable[[T], str | Span | Spans]
-    width: int  # the least
+    width: int  # the least that it is given
     most: int = 0  # what it may grow to, if its cells need it
     right: bool = False
-    spare: int = 0  # the higher, the sooner it is left out; 0 is never
+    spare: int = 0  # when room is short, the column with the highest is left out; 0 keeps it
     order: Callable[[T], Any] | None = None
     action: str | None = None  # of a click on the title
+    whole: bool = False  # its cells end in a figure, so other columns go before one of them is cut
 
     def spans(self, item: T) -> Spans:
         cell = self.cell(item)
@@ -32,7 +33,7 @@ class Table(Generic[T]):
     ) -> None:
         self._items = items
         self._gap = gap or (2 if width >= 100 else 1)
-        kept = list(columns)
+        kept = [replace(c, width=max(c.width, self._natural(c))) if c.whole else c for c in columns]
         while (
             kept
             and self._room(kept, width) < 0
@@ -43,7 +44,7 @@ class Table(Generic[T]):
         self._widths = [column.width for column in kept]
         wanted = {i: self._natural(c) for i, c in enumerate(kept) if c.most > c.width}
         room = self._room(kept, width)
-        # The modest are served first, and the others share what is left.
+        # The columns that need the least extra room get it first. The others share the rest.
         queue = sorted(wanted, key=lambda index: wanted[index] - self._widths[index])
         for served, index in enumerate(queue):
             extra = max(0, min(wanted[index] - self._widths[index], room // (len(queue) - served)))

@@ -62,7 +62,8 @@ class StacksPage(ReadingPage):
         state = "  taking stacks…" if self._pid in self._taking else taken
         header = [Row([Span(self._subject, "strong"), faint(state)])]
         header += wrapped(self._problem, self.columns, "warning") if self._problem else []
-        rows = self.stack_rows(self._stacks, {self._pid}, self._when, self.columns)
+        blamed = [c for incident in scene.open for c in incident.culprits if c.pid == self._pid]
+        rows = self.stack_rows(self._stacks, [self._pid, *blamed], self._when, self.columns)
         self.main.show(rows if self._stacks else [], header)
 
     def document(self) -> tuple[str, str] | None:
