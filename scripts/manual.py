@@ -4,6 +4,7 @@ python scripts/manual.py [NAME...]
 
 Each function below fills the blocks that follow `<!-- output: NAME -->` in the README and docs.
 Those that need a GPU use the stand-in driver, and so the torch of `make test-nccl`.
+No other distributed job may be running.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from datetime import datetime
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -44,7 +46,8 @@ def typed(box, command, since=""):
     found = re.search(f"(?m)^{since}", printed)
     assert found, printed
     lines = [f"$ {command}"]
-    for line in printed[found.start() :].replace(f"{box.directory}/", "").rstrip().splitlines():
+    printed = printed[found.start() :].replace(f"{box.directory}/", "")
+    for line in re.sub(r"/\S+/site-packages/", ".../", printed).rstrip().splitlines():
         indent = re.match(" *", line)[0]
         lines += textwrap.wrap(line, 100, subsequent_indent=indent, break_on_hyphens=False) or [""]
     return "\n".join(lines)
@@ -53,7 +56,10 @@ def typed(box, command, since=""):
 def alarm_of(box, example, ranks):
     daemon = box.daemon("--no-stress", stall_after=10)
     start(box, example, ranks)
-    wait_for(daemon.incidents, "an incident", 120)
+    (first,) = wait_for(daemon.incidents, "an incident", 120)
+    # By then its ranks are seen to wait.
+    due = datetime.fromisoformat(first["opened_at"]).timestamp() + 3
+    wait_for(lambda: daemon.sampled_at() > due)
     return typed(box, ONCE, "(CRITICAL|WARNING|INFO)").partition("\n\n")[0]
 
 
@@ -124,7 +130,9 @@ def main(names):
             print(shown := make(box), end="\n\n", flush=True)
         block = re.compile(rf"(<!-- output: {make.__name__} -->\n```console\n).*?(```)", re.S)
         for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-            page.write_text(block.sub(lambda m, new=shown: f"{m[1]}{new}\n{m[2]}", page.read_text()))
+            page.write_text(
+                block.sub(lambda m, new=shown: f"{m[1]}{new}\n{m[2]}", page.read_text())
+            )
 
 
 if __name__ == "__main__":

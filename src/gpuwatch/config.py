@@ -43,7 +43,7 @@ def seconds(value: object) -> float:
 
 
 def moment(value: object) -> float:
-    """So long ago, or a date, as seconds since the epoch."""
+    """A time ago, such as "12h", or a date, as seconds since the epoch."""
     with contextlib.suppress(ValueError):
         return time.time() - seconds(value)
     try:
@@ -314,7 +314,8 @@ def _parse(key: str, value: object, origin: str) -> Any:
 
 def _unknown(path: Path, key: str, valid: Any) -> UserError:
     def likeness(name: str) -> tuple[float, float]:
-        # The last part weighs most, as a key may be right but in the wrong section.
+        # In suggesting a key, its last part weighs most, as it may be right but in the wrong
+        # section.
         pairs = (key.rpartition(".")[2], name.rpartition(".")[2]), (key, name)
         last, whole = (difflib.SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
         return last, whole
@@ -335,7 +336,7 @@ def state_directory() -> Path:
     if os.geteuid() == 0:
         return SYSTEM_STATE
     own = _own(platformdirs.user_state_path)
-    # SQLite's journal does not work across hosts, so in a cluster's home each has its own store.
+    # SQLite's locking does not work across hosts, so in a shared home each host has its own store.
     return own / os.uname().nodename if _is_shared(own) else own
 
 

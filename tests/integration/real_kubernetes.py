@@ -249,7 +249,7 @@ def test_the_probe_restarts_only_a_server_that_is_stuck(kube, box):
         return kube.get("pod", "server")["status"]["containerStatuses"][0]["restartCount"]
 
     wait_for(lambda: answers() or restarts(), "the server", 500, pause=1)
-    assert restarts() == 0, kube.kubectl("logs", "--previous", "--tail=40", "server")
+    assert restarts() == 0, kube.kubectl("logs", "--previous", "server")
     for serving in (False, True):  # each for several times as long as a stall takes to be found
         end = time.monotonic() + 25
         wait_for(lambda s=serving, end=end: (not s or answers()) and time.monotonic() > end)

@@ -167,10 +167,10 @@ def mismatch(size=4):
 
 def stall(size=4, late=2, **fields):
     rows = [row(n, "waiting", "all_reduce", 1502, waits_for=(late,)) for n in range(size)]
-    rows[late] = row(late, "idle", "all_reduce", 1501, LOAD, done=True)
+    rows[late] = row(late, "blocked", "all_reduce", 1501, LOAD, done=True)
     found = hang(
         "stalled_rank",
-        f"rank {late} is idle and has not called all_reduce #1502",
+        f"rank {late} does no work, and has not called all_reduce #1502",
         "See what it waits for at data.py:4 in next_batch.",
         rows,
         [IN_QUEUE if n == late else in_collective("all_reduce", STEP) for n in range(size)],

@@ -16,10 +16,14 @@ from gpuwatch.model.hangs import HangSettings
 from gpuwatch.model.history import History
 from gpuwatch.model.incidents import Culprit
 from gpuwatch.model.memory import TorchMemory
+from gpuwatch.model.report import Report, wall_time
+from gpuwatch.model.stacks import Frame, ProcessStack, ThreadStack
 from gpuwatch.present.incidents import brief, detail
 from gpuwatch.present.markdown import incident_markdown
 from gpuwatch.present.stacks import grouped
+from gpuwatch.tui.draw.jobs import job_table, rank_table
 from gpuwatch.tui.draw.memory import memory_rows
+from gpuwatch.tui.draw.stacks import Folds, StackView
 from gpuwatch.tui.draw.strip import collective_strip
 from gpuwatch.tui.draw.text import Span, fit, length, wrapped
 from gpuwatch.tui.draw.waits import wait_picture
@@ -153,3 +157,28 @@ def test_a_gpus_memory_is_split_into_its_parts():
     _, title, bar, figures, _ = text_of(memory_rows(scene, job, 98, 12)).split("\n")
     assert [bar.count(mark) for mark in "█▒▓■·"] == [20, 10, 2, 8, 40]
     assert "cached 10.0G" in figures and "ran out 2 times" in title
+
+
+def test_stacks_open_on_the_thread_that_matters():
+    library = "/venv/lib/python3.12/site-packages/"
+    waits = Frame("wait", "/usr/lib/python3.12/threading.py", 1)
+    monitor = ThreadStack(8, frames=(waits, Frame("run", f"{library}tqdm/_monitor.py", 60)))
+    uploader = ThreadStack(9, frames=(waits, Frame("send", f"{library}tracker/upload.py", 5)))
+    main = ThreadStack(7, frames=(waits, Frame("step", "/job/train.py", 12)))
+    view = StackView(Folds(), lambda *_: None, wall_time(), 80)
+    text = text_of(view.rows([ProcessStack(None, 7, (monitor, uploader, main))], [7]))
+    headings = [line for line in text.splitlines() if "pid 7" in line]
+    assert [line.partition("  ")[0] for line in headings] == [
+        "▾ > pid 7, thread 7",
+        "▾ pid 7, thread 9",
+        "▸ pid 7, thread 8",
+    ]
+
+
+def test_figures_are_whole_at_80_columns():
+    job = reports.stall()[0]
+    rows = [replace(each, op="reduce_scatter", seq=612345) for each in job.ranks]
+    job = replace(job, step_seconds=0.305, pace=replace(job.pace, usual_step_seconds=0.105))
+    scene = Scene(Report(status="ok", host="h", time=wall_time(), jobs=(job,)), History())
+    assert "305 ms (was 105 ms)" in text_of(job_table(scene, [job], 78).rows())
+    assert "after reduce_scatter #612345" in text_of(rank_table(scene, job, rows, (), 78).rows())

@@ -47,7 +47,7 @@ def read_jobs(inputs: Inputs, tell: Tell) -> list[DumpedJob]:
 
 
 def _claim_bad_files(inputs: Inputs, series: dict[tuple[str, str], DumpedJob]) -> None:
-    """A file that is named like the dumps beside it is a rank's dump, whatever is left in it."""
+    """Counts an unreadable file as a damaged dump if it is named like the dumps beside it."""
 
     def among_dumps(path: str) -> bool:
         return (place := place_of(path)) is not None and place.series in series

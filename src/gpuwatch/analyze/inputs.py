@@ -31,7 +31,7 @@ _NOT_A_LOG = re.compile(
 )
 _RECORDS = re.compile(rb'\{[^\n]*"(?:log|MESSAGE|message|msg|event|textPayload)":[^\n]*\}\r?\n\{')
 _MAY_HOLD_LOGS = re.compile(r"\.(?:log|out|err|zip|tar|tgz|zst|lz4|7z)(?:[.-][\w.-]*)?$", re.I)
-_LINKED_FILES = 20_000  # a link often leads to a data set
+_LINKED_FILES = 20_000  # the most that are read behind a link, which often leads to a data set
 _NOT_SEARCHED = ("__pycache__", "site-packages", "node_modules")
 
 Tell = Callable[[str, str], None]  # a stage, and how far it has got
@@ -145,7 +145,7 @@ def _dump(
 
 
 def _log(inputs: Inputs, blocks: Iterable[bytes], name: str) -> None:
-    # It is slow to import, and dumps need none of it.
+    # The log reader is slow to import, so it is left until a log is met.
     from gpuwatch.formats.logs.reader import read_log
 
     log = OpenLog(plain(name))

@@ -53,7 +53,10 @@ def sort_logs(logs: Sequence[OpenLog]) -> list[LoggedJob]:
 
 
 def _named_ranks(paths: Sequence[str]) -> list[int | None]:
-    """A name says "rank", or the files of a series are numbered from 0 with no gap."""
+    """The ranks that the files' names give.
+
+    A name must say "rank", or be one of a series that is numbered from 0 with no gap.
+    """
     series: dict[tuple[str, str], set[int]] = defaultdict(set)
     matches = [_NUMBERED.search(path) for path in paths]
     for match in filter(None, matches):
@@ -73,7 +76,10 @@ def _named_ranks(paths: Sequence[str]) -> list[int | None]:
 
 
 def _key_of(log: Log) -> _Key:
-    """The files of one job differ only in a rank, a node or a suffix, or share the job's id."""
+    """A key that the files of one job share.
+
+    Their names have the job's id, or differ only in a rank, a node or a suffix.
+    """
     folder, name = os.path.split(log.name)
     if log.owner is not None and (ranked := _RANK.search(log.name) or _NUMBERED.search(log.name)):
         folder, name = os.path.split(f"{log.name[: ranked.start(1 if ranked[1] else 2)]}#")
@@ -83,7 +89,7 @@ def _key_of(log: Log) -> _Key:
 
 
 def _joined(by_name: Mapping[_Key, list[OpenLog]]) -> list[list[OpenLog]]:
-    """Files with unlike names are one job's if they need each other to tell its story."""
+    """Joins files with unlike names into one job where one has the cause that another lacks."""
     groups = list(by_name.values())
     if len({key.stem for key in by_name if key.is_an_id}) > 1:
         return groups
@@ -109,7 +115,7 @@ def _is_the_kernels(log: Log) -> bool:
 
 
 def _is_a_part(logs: Sequence[OpenLog]) -> bool:
-    """Of a distributed job that failed."""
+    """Whether the log looks like one part of a distributed job that failed."""
     ranked = any(log.ranks_of or log.launched for log in logs)
     ranked |= any(sign.rank is not None for log in logs for sign in log.signs)
     failed = any(ends_a_process(sign) for log in logs for sign in log.signs)
@@ -124,7 +130,11 @@ def _follows(sign: Sign) -> bool:
 
 
 def _lacks_its_cause(logs: Sequence[Log]) -> bool:
-    """A launcher's log has only exits, and a node's may have only the errors of its victims."""
+    """Whether the cause must be in another file.
+
+    A launcher's log has only exits, and a node's may have only the errors that followed from a
+    failure elsewhere.
+    """
     return not any(is_a_cause(s) and not isinstance(s, Exit) for log in logs for s in log.signs)
 
 
@@ -134,13 +144,13 @@ def _speaking_ranks(logs: Sequence[Log]) -> set[int]:
 
 
 def _first_ranks(logs: Sequence[Log]) -> set[int]:
-    """Of each node whose launcher speaks in them."""
+    """The first rank of each node whose launcher has written to these logs."""
     exits = (sign for log in logs for sign in log.of(Exit))
     return {s.rank - s.local_rank for s in exits if s.rank is not None and s.local_rank is not None}
 
 
 def _name(logs: Sequence[Log]) -> str | None:
-    """For one file per rank, their folder."""
+    """The job's name. Where each rank has a file of its own, it is that of their folder."""
     if any(log.title for log in logs) or sum(log.owner is not None for log in logs) < 2:
         return None
     return folder_name(log.name for log in logs)

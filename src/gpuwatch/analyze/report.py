@@ -23,7 +23,7 @@ from gpuwatch.model.report import Job, Report, Source, status_of, wall_time
 from gpuwatch.model.text import count, digest, plain
 from gpuwatch.system.kubernetes import host_name
 
-_LISTED = 20  # bad files
+_LISTED = 20  # the most unreadable files that are listed
 _UNREAD = (Outcome.BLANK, Outcome.WEB_PAGE, Outcome.DUMP)
 _STATES = {
     **dict.fromkeys((Outcome.FINISHED, Outcome.CANCELLED, Outcome.SHUT_DOWN), "ended"),
@@ -36,7 +36,7 @@ def analyze(paths: Sequence[str], settings: Config, tell: Tell = lambda *_: None
     inputs = read_inputs(paths, tell)
     dumped = [job.state(number) for number, job in enumerate(read_jobs(inputs, tell), 1)]
     tell("Diagnosing", "")
-    # An empty file is still the word of a rank that printed nothing.
+    # An empty file still counts, as the log of a rank that printed nothing.
     silent = [OpenLog(plain(f.path)) for f in inputs.rejected if f.empty and not f.matters]
     logged = sort_logs([*inputs.logs, *silent]) if inputs.logs else []
     findings, outcomes, stories, counts = diagnose_files(logged, dumped)
@@ -71,7 +71,10 @@ def analyze(paths: Sequence[str], settings: Config, tell: Tell = lambda *_: None
 
 
 def _doubt_sources(stories: Sequence[Told], *, alone: bool) -> list[Source]:
-    """A file that says nothing counts only if nothing else was given that does."""
+    """The sources that keep the status from being OK.
+
+    A file that shows nothing counts only if no other file shows anything.
+    """
     blank = alone and all(each.outcome is Outcome.BLANK and not each.finding for each in stories)
     details: list[str] = []
     for each in stories:
@@ -108,7 +111,10 @@ def _logged_job(told: Told) -> Job:
 
 
 def _standing(report: Report) -> Sequence[Incident]:
-    """A death stays a failure, though its incident was resolved once the job had ended."""
+    """An incident from a saved Report.
+
+    A death still counts as a failure, although its incident was resolved when the job ended.
+    """
     return [
         replace(incident, resolved_at=None)
         if incident.event and not incident.acknowledged_at

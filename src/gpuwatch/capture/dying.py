@@ -41,7 +41,8 @@ class Remains:
         origin = None if self.tid is None else stacks.Origin(self.tid)
         if origin and self.earlier and self.earlier.registers:
             handled = origin._replace(pc=self.earlier.registers.pc)
-            # A handler that is still on the stack gave up; one that returned was routine.
+            # If the handler of an earlier fault is still on the stack, the process is dying of that
+            # fault. If it has returned, the program dealt with it.
             if stacks.passes_through(unwound, handled):
                 origin = handled
                 death = replace(
@@ -125,7 +126,8 @@ def _file_at(target: Target, address: int) -> MappedFile | None:
     size = None
     with contextlib.suppress(OSError):
         mount = descriptors.mount_of(target.pid, mapping.path)
-        if mount and not mount.is_remote:  # which may be the very thing that has failed
+        # A remote mount is left alone, as it may be what has failed.
+        if mount and not mount.is_remote:
             size = os.stat(f"/proc/{target.pid}/root{mapping.path}").st_size
     return MappedFile(mapping.path, mapping.offset + address - mapping.start, size)
 

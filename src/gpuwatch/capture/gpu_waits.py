@@ -21,7 +21,7 @@ from gpuwatch.sensors.cpython.interpreter import PyThread
 from gpuwatch.sensors.target import Target
 from gpuwatch.system import procfs
 
-_FROZEN_FOR = 0.9  # seconds. A shorter wait is not worth the look.
+_FROZEN_FOR = 0.9  # seconds at one line before a rank's native stack is looked at
 _STACK = 1 << 19
 _GUESSES = 64
 _REMEMBERED = 4096
@@ -102,7 +102,7 @@ def _is_held(rank: RankState, began: float) -> bool:
 
 
 def _look_at(rank: RankState) -> _Look | None:
-    """None if nothing in its stack points into the driver."""
+    """Whether the thread is inside the GPU's driver. None if nothing in its stack points there."""
     with contextlib.suppress(OSError):
         target = Target(rank.pid, torch=False)
         tid, thread = rank.threads[0].tid or rank.pid, _lead(target, rank)
@@ -143,7 +143,7 @@ def _guesses(
         return
     main = thread.tid == target.pid
     top = (procfs.stat(target.pid).stack_start if main else thread.pthread) + 0xFFF & ~0xFFF
-    # A stack's lower end may be unmapped yet.
+    # The lower end of a stack may not be mapped yet.
     sizes = (_STACK >> halvings for halvings in range(6))
     stack = next(filter(None, (target.memory.read_some(top - size, size) for size in sizes)), b"")
     bottom = top - len(stack)
@@ -168,7 +168,7 @@ def _is_in_driver(chain: Sequence[Frame], look: _Look) -> bool:
         0 < evaluations <= sum(frame.entry for frame in look.thread.frames)
         and all(frame.library for frame in callers)
         and any(_is_in(_LIBC, frame.library) for frame in callers[-2:])
-        # A left-over word can happen to lead into the frames of whatever runs now.
+        # A stale return address on the stack can happen to unwind into the current frames.
         and not _is_in(_NEVER_CALLS_DRIVER, callers[0].library)
         and not any("wrapper_CPU" in name for name in names)
     )

@@ -17,7 +17,7 @@ from gpuwatch.system.memory import Memory
 
 _SHALLOW, _DEEP = 1 << 16, 1 << 19  # bytes of stack; threads that run Python nest deeply
 _MAX_THREADS = 4096
-_CROWD, _ALIKE = 64, 4  # above so many threads, only so many at one place are taken
+_CROWD, _ALIKE = 64, 4  # in a process with over 64 threads, only 4 of those at one place are copied
 _NO_STOP = contextlib.nullcontext(None)
 
 Stopper = Callable[[int], contextlib.AbstractContextManager[ptrace.Registers | None]]

@@ -84,10 +84,11 @@ def _is_copying(spare: int) -> bool:
 
 
 def _stand_by(reader: int) -> tuple[int, int | None]:
-    """Starts a `cat` that takes over when the relay dies, and so closes the returned descriptor.
+    """Starts a `cat` that takes over the job's stderr if the relay dies.
 
-    With no reader, the job's next write would kill it. This one is no Python and has no "gpuwatch"
-    in its command line, so `pkill` leaves it alone.
+    The relay holds the returned descriptor, and its closing wakes the `cat`. With no reader, the
+    job's next write would kill the job. The `cat` is no Python and has no "gpuwatch" in its command
+    line, so `pkill` leaves it alone.
     """
     waits, alive = os.pipe()
     ignored = " ".join(map(str, map(int, FOR_THE_JOB)))
@@ -143,7 +144,7 @@ def _pass_on(reader: int, copy: int) -> bool:
     """Takes no more than stderr can accept at once, so that being killed loses next to nothing."""
     select.select([], [2], [])
     data = os.read(reader, select.PIPE_BUF)
-    with contextlib.suppress(OSError):  # our copy matters less than the job's output
+    with contextlib.suppress(OSError):  # losing gpuwatch's copy must not interrupt the job's output
         if os.fstat(copy).st_size > 16 * _TAIL:
             recent = tail(copy).encode()
             os.pwrite(copy, recent, 0)
@@ -157,7 +158,7 @@ def _pass_on(reader: int, copy: int) -> bool:
         except BlockingIOError:
             continue
         except BrokenPipeError:
-            raise  # the job then gets SIGPIPE, as it would alone
+            raise  # the job then gets SIGPIPE, as it would without gpuwatch
         except OSError:
-            break  # alone, the job's write would fail and the job would go on
+            break  # without gpuwatch, the job's write would fail and the job would go on
     return bool(data)

@@ -86,7 +86,10 @@ class Supervision:
         return []
 
     def close(self) -> None:
-        """A user's job runs on, untraced. gpuwatch's own is ended."""
+        """Ends the supervisor.
+
+        A user's job runs on untraced, and one of gpuwatch's own is killed.
+        """
         self._channel.socket.shutdown(socket.SHUT_RDWR)
         self._reader.join()
         self._channel.socket.close()
@@ -111,7 +114,7 @@ class Supervision:
                     self._on_exit()
                 case _:
                     self._replies.put(message)
-        for death in unfinished.values():  # their stacks went with the supervisor
+        for death in unfinished.values():  # the supervisor ended before it had sent their stacks
             self._on_death(replace(death, capturing=False))
         self._replies.put(None)
         self.finished.set()

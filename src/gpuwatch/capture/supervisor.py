@@ -26,7 +26,7 @@ from gpuwatch.system.helpers import FOR_THE_JOB
 
 # These are meant for the job, which shares our process group.
 _BLOCKED = {*FOR_THE_JOB, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
-_AT_ONCE = 32  # deaths for one unwinder
+_AT_ONCE = 32  # the most deaths that one unwinder process is given
 
 
 class Supervisor:
@@ -162,7 +162,7 @@ class Supervisor:
         # A scheduler signals a job's processes one by one, so ours may be on its way.
         if signal.sigtimedwait([number], 0.02) is not None:
             self._group_signals[number] = time.monotonic()
-        # Two in quick succession reach us as one.
+        # The kernel merges two signals that come in quick succession into one.
         since = time.monotonic() - self._group_signals.get(number, float("-inf"))
         if since > 0.25 and self._root is not None:
             os.kill(self._root, number)
@@ -170,14 +170,15 @@ class Supervisor:
     def _died(self, remains: dying.Remains) -> None:
         self._root_recorded |= remains.death.pid == self._root
         if remains.death.capturing:
-            # At once, so that the survivors are read before their launcher removes them.
+            # The death is sent at once, so that the other ranks are read before their launcher ends
+            # them.
             self._channel.send(protocol.Died(remains.death))
 
         self._unfinished.put(remains)
         self._slow.put(self._finish_deaths)
 
     def _finish_deaths(self) -> None:
-        """All that are waiting, as starting the unwinder takes longer than its work."""
+        """Unwinds all waiting deaths together, as the unwinder is slow to start."""
         batch = [self._unfinished.get() for _ in range(min(_AT_ONCE, self._unfinished.qsize()))]
         if batch and self._relay:
             self._relay.flush()

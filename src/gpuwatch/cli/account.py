@@ -16,9 +16,9 @@ from gpuwatch.present.lines import Line
 from gpuwatch.present.profiles import share_text
 from gpuwatch.sensors.sampling.profiler import Plan, Profiler
 
-_LONG = 6  # times stall_after, and at most a minute
+_LONG = 6  # a job gets an account after so many times stall_after, or after a minute
 _PLAN = Plan(pause=0.15, share=0.003, kept=2048)
-_RANKS = 8  # that are sampled
+_RANKS = 8  # the most ranks that are sampled
 
 
 class Account:

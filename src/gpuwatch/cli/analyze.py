@@ -15,15 +15,16 @@ from gpuwatch.present.logged_jobs import story_lines, table_lines
 
 _QUIET_FOR = 1.0  # seconds. Most runs end sooner, and show no progress.
 _REDRAW, _REPEAT = 0.1, 10.0  # seconds between updates, on a terminal and elsewhere
-_SHOWN, _WITH_FRAMES = 12, 3  # incidents
-_TOLD_IN_FULL = 2  # jobs. More get only their lines in the table.
+# How many incidents are shown, and how many of those with their frames.
+_SHOWN, _WITH_FRAMES = 12, 3
+_TOLD_IN_FULL = 2  # with more jobs than this, each gets only its line in the table
 
 
 def run_analyze(settings: Config, paths: tuple[str, ...], *, as_json: bool) -> int:
     if "-" in paths and sys.stdin is not None and sys.stdin.isatty():
         output.say("reading standard input; end it with Ctrl-D")
     progress = _Progress()
-    gc.freeze()  # or the workers, which are forks, would copy every page that it scans
+    gc.freeze()  # or the forked workers would copy every page that the collector scans
     try:
         report = analyze(paths, settings, progress.tell)
     finally:

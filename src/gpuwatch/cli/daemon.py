@@ -88,7 +88,8 @@ class _Daemon:
         if kubernetes.is_a_node_agent():
             self._condition.update(report)
         self._watch.sources = (*self._hooks.sources(), *self._bad_config, *self._condition.sources)
-        if not self._ready:  # last, so that whoever it answers finds its problems in the log
+        # This comes last, so that the log has any problems by the time the daemon says it is ready.
+        if not self._ready:
             self._ready = True
             gc.freeze()  # what start-up made stays for good, and need not be walked again
             gc.set_threshold(5000)
@@ -137,7 +138,7 @@ class _Daemon:
     def _log_sources(self, report: Report) -> None:
         for source in report.sources:
             before = self._sources.get(source.name, Source(source.name, "ok"))
-            # A job's pids come and go in the detail; that is no news.
+            # The detail lists pids, which come and go, so a change in it is not logged.
             said = source.name in ("config", "store") and source.detail != before.detail
             if source.state != before.state or said:
                 words = (f"{source.name}: {source.detail or source.state}.", source.remedy or "")

@@ -23,7 +23,7 @@ COULD_NOT_CHECK = 3
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]
-    """Read as the config file reads it."""
+    """A flag's value, parsed by the same rules as the config file's."""
 
     def __init__(self, name: str, parse: Callable[[object], object]) -> None:
         self.name, self._parse = name, parse
@@ -383,7 +383,10 @@ def _exit_code(invoke: Callable[[], Any]) -> int:
 
 
 def _open_closed_streams() -> None:
-    """Or the next file to be opened would take the number, and be written to as that stream."""
+    """Opens /dev/null for any standard stream that is closed.
+
+    Otherwise the next file to be opened would take its number, and be written to as that stream.
+    """
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
         setattr(
@@ -393,7 +396,7 @@ def _open_closed_streams() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # what start-up makes all stays, and would be searched in vain
+    gc.set_threshold(50_000)  # start-up makes no garbage, so collecting during it only wastes time
     _open_closed_streams()
     code = _exit_code(lambda: cli.main(prog_name="gpuwatch", standalone_mode=False))
     for stream in (sys.stdout, sys.stderr):

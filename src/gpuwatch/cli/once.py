@@ -131,7 +131,8 @@ class _Check:
                 time.monotonic(),
                 dict.fromkeys(tokens, began) if watched is None else watched,
             )
-            # A wait that is seen during the round gets its full time too, but only once.
+            # A wait that begins during the stress round is watched for its full time too, but the
+            # deadline is extended only once.
             watched = {t: known.get(t, now) for t in tokens if stressing or t in known}
             due = max(watched.values(), default=0.0) + view.stall_after + 2 * _LOOK_EVERY
             later = any(self._jobs is None or job in self._jobs for job in view.not_yet_due())

@@ -31,7 +31,7 @@ from gpuwatch.sensors.sampling.profiler import Plan, Profiler
 
 _PLAN = Plan(pause=0.01, share=0.1, kept=60_000)
 _TICK = 3.0  # seconds
-_LAST_ROUND = 3.0  # seconds that it may take, if a read is stuck
+_LAST_ROUND = 3.0  # seconds to wait for the last samples, in case a read is stuck
 
 
 def show_profile(
@@ -72,14 +72,17 @@ def show_profile(
 
 
 def _job_of(view: View, pid: int) -> JobState:
-    """A launcher's ranks speak for it."""
+    """The job that the process belongs to. For a launcher, that is the job of its ranks."""
     if not (jobs := [job for job in selection.jobs_of(view, pid) if job.live]):
         raise UserError(f"can't sample pid {pid}: it has ended")
     return min(jobs, key=lambda job: job.solo)
 
 
 def _record(engine: Engine, job: JobState, seconds: float) -> tuple[list[Recording], float | None]:
-    """With the mean utilisation of its GPUs. Ctrl-C keeps what has been sampled."""
+    """Samples the job, and reads the mean utilisation of its GPUs.
+
+    Ctrl-C keeps what has been sampled.
+    """
     ranks = [(target, rank) for rank in workers_of(job) if (target := engine.target(rank.pid))]
     profiler, progress = Profiler(ranks, _PLAN), output.Progress()
     loads: list[float | None] = []

@@ -67,7 +67,7 @@ def _acknowledge_repairs(command: Sequence[str]) -> None:
 
 
 def _is_probe(pid: int) -> bool:
-    """One that a user could not have asked to end is not waited for."""
+    """Whether it is an NVML probe that this user's request reaches. No other is waited for."""
     try:
         ours = os.geteuid() in (0, os.stat(f"/proc/{pid}").st_uid)
         return ours and PROBE in procfs.arguments(pid)[:4]

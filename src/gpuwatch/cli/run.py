@@ -50,7 +50,7 @@ _GPU_CORE_DUMP = {
 
 
 class KillRule(NamedTuple):
-    """When a hang ends the job. A proved one always does so at once."""
+    """When `run` kills a hung job. A hang that is proved is always killed at once."""
 
     after: float | None = None  # for how long any other may last; by default, until it is critical
     at_warning: bool = False
@@ -122,7 +122,7 @@ def _announce(incident: Incident, unstored: str | None) -> None:
 
 
 def _environment(*, gpu_core_dump: bool) -> dict[bytes, bytes]:
-    """As gpuwatch got it, before Python's start-up added to it."""
+    """The environment as gpuwatch got it, before Python's start-up added to it."""
     items = Path("/proc/self/environ").read_bytes().split(b"\0")
     environment = dict(item.partition(b"=")[::2] for item in items if b"=" in item)
     if b"TORCH_NCCL_TRACE_BUFFER_SIZE" not in environment:
@@ -207,7 +207,7 @@ class _Run:
             if self._suspended.is_set():
                 self._suspended.clear()
                 _suspend_self()
-                return False  # the view is from before
+                return False  # this view was made before the command ended
             self.account.follow(view)
             doomed = self._rule is not None and any(
                 map(self._rule.applies_to, view.report.incidents)
@@ -245,7 +245,7 @@ class _Run:
                 os.kill(victim, signal.SIGTERM)
         supervision.finished.wait(2)
         supervision.end()
-        supervision.stacks([])  # answered once they are all gone
+        supervision.stacks([])  # the answer comes only after every death has been reported
         return report
 
 

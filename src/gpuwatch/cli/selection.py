@@ -17,7 +17,7 @@ from gpuwatch.system.memory import Memory
 
 
 def served_instead(pid: int) -> Measures | None:
-    """None if the process can be read. If only the daemon can read it, its account of that job."""
+    """The daemon's account of the job, if only the daemon may read the process; otherwise None."""
     try:
         Memory(pid)
     except PermissionError:
@@ -41,7 +41,7 @@ def served_instead(pid: int) -> Measures | None:
 
 
 def jobs_of(view: View, pid: int) -> list[JobState]:
-    """Those of which the process is a rank, a rank's child or the launcher."""
+    """The jobs of which the process is a rank, a rank's child or the launcher."""
     return [
         job
         for job in view.jobs

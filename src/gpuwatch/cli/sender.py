@@ -90,7 +90,7 @@ def of_pods(pods: Collection[str]) -> Narrowing:
 
 
 def inside_pod(pod: str) -> Narrowing:
-    """All that it sees is the pod's, whose name it has no other way to know."""
+    """Labels everything in a snapshot with the pod's name, which can't be learnt from inside."""
 
     def narrowed(snapshot: Snapshot) -> Snapshot:
         jobs = (

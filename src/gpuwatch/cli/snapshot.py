@@ -49,7 +49,7 @@ def take(settings: config.Config, waiting: Callable[[], None]) -> Snapshot:
 
 
 class _Wait:
-    """For each rank that was quiet at the first look to move, or to be watched for long enough."""
+    """Waits until each rank that was quiet at first has moved, or has been watched long enough."""
 
     def __init__(self, waiting: Callable[[], None]) -> None:
         self._waiting, self._began = waiting, time.monotonic()
@@ -65,7 +65,7 @@ class _Wait:
 
 
 def from_daemon() -> Snapshot | None:
-    """A socket on a shared disk may be another host's."""
+    """The daemon's snapshot, if it is of this host. A socket on a shared disk may be another's."""
     with contextlib.suppress(UserError):
         served = ask(config.socket_paths(), Request("snapshot"), Snapshot)
         return served if served and served.host == host_name() else None
@@ -73,7 +73,7 @@ def from_daemon() -> Snapshot | None:
 
 
 def _from_daemon(waiting: Callable[[], None]) -> Snapshot | None:
-    """It has been watching already, and may read jobs that this user may not."""
+    """Asks the daemon, which has been watching already and may read jobs that this user may not."""
     wait = _Wait(waiting)
     while served := from_daemon():
         if wait.is_over(served):

@@ -50,7 +50,7 @@ def _take(settings: Config, pid: int, *, patient: bool) -> Report:
 
 
 def _from_daemon(report: Report, pid: int) -> Report:
-    """It takes none on request, but it has those of ranks that are quiet."""
+    """The stacks that the daemon already has, of ranks that are quiet. It takes none on request."""
     stacks: list[ProcessStack] = []
     if snapshot := ask(socket_paths(), Request("snapshot"), Snapshot):
         unpacker, ids = Unpacker(snapshot), {job.id for job in report.jobs}

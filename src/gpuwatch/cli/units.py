@@ -19,7 +19,7 @@ from gpuwatch.system.helpers import helper_command
 _SYSTEM_UNITS = Path("/etc/systemd/system")
 _PACKAGE = Path(gpuwatch.__file__).parent
 _PLACEHOLDER = re.compile(r"(?m)(?<=^ExecStart=)\S+/bin/gpuwatch\b")
-_HIDDEN = ("/tmp", "/var/tmp")  # by the system unit's PrivateTmp
+_HIDDEN = ("/tmp", "/var/tmp")  # the system unit's PrivateTmp hides these
 
 
 def write_units(directory: Path | None, *, for_user: bool) -> int:
@@ -53,7 +53,7 @@ def _command() -> str:
 
 
 def _gpu_groups() -> str:
-    """A unit that names a missing group does not start."""
+    """The GPU groups that exist here. A unit that names a missing group does not start."""
     found = []
     for name in ("video", "render"):
         with contextlib.suppress(KeyError):

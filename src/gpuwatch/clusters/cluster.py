@@ -7,15 +7,15 @@ from typing import NamedTuple, Protocol
 from gpuwatch.model.errors import UserError
 from gpuwatch.model.incidents import Finding
 
-LAUNCH = 30  # seconds that one of their commands may take
+LAUNCH = 30  # seconds that a command such as srun or kubectl may take
 
 
 class Sender(NamedTuple):
     """A command that prints snapshots."""
 
     command: tuple[str, ...]
-    covers: frozenset[str]  # the nodes or pods that it speaks for
-    otherwise: tuple["Sender", ...] = ()  # if it sends nothing
+    covers: frozenset[str]  # the nodes or pods whose snapshots it prints
+    otherwise: tuple["Sender", ...] = ()  # the senders to try if this one sends nothing
 
 
 class Layout(NamedTuple):
@@ -32,11 +32,11 @@ class JobEndedError(UserError):
 
 class Cluster(Protocol):
     title: str
-    noun: str  # for its members
+    noun: str  # what its members are called: "node" or "pod"
     environment: dict[str, str]
 
     def look(self, flags: Sequence[str], limit: float | None) -> Layout:
-        """Its senders get these flags, and may run for `limit` seconds."""
+        """Finds the job's members. The senders get `flags`, and may run for `limit` seconds."""
 
     def remedy(self, complaint: str) -> str:
         """What to do about members that sent nothing."""

@@ -20,7 +20,10 @@ _MOST_LOGS, _STDERR = 32, 8000  # pods, and characters
 def failures_of(
     pods: Sequence[Pod], log_of: Callable[[Pod, PodEnd], str], recent: float
 ) -> list[Finding]:
-    """Where the cluster has ended a pod, the errors of the others only follow from that."""
+    """Why the pods failed.
+
+    If the cluster ended one, the errors of the others only follow from that.
+    """
     failed = [(pod, end) for pod in pods for end in pod.ends if _is_a_failure(end, recent)]
     failed.sort(key=lambda each: each[1].terminated.finished_at or wall_time())
     short = [(pod, end) for pod, end in failed if end.terminated.reason == "OOMKilled"]
@@ -74,7 +77,7 @@ def _out_of_memory(pod: Pod, end: PodEnd) -> Finding:
 
 
 def _placed(finding: Finding, texts: dict[str, str]) -> Finding:
-    """Its evidence is a line of one pod's log. For a timeout that pod need not be the culprit."""
+    """Adds the pod whose log has the evidence. For a timeout that pod need not be the culprit."""
     pod = (finding.evidence or "").rpartition(":")[0]
     if pod not in texts or finding.signature is None:
         return finding

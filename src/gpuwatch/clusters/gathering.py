@@ -27,18 +27,19 @@ class _Running:
 
 
 class Gathering:
-    """Any thread may read it."""
+    """Runs the senders and keeps their latest snapshots. Any thread may read it."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
         self._changed = threading.Condition()
         self._running: list[_Running] = []
-        self._latest: dict[frozenset[str], tuple[Snapshot, float]] = {}  # by whom it speaks for
+        # By the members that a snapshot covers.
+        self._latest: dict[frozenset[str], tuple[Snapshot, float]] = {}
         self._closed = False
         self.complaints: dict[str, str] = {}  # by member
 
     def start(self, senders: Iterable[Sender]) -> None:
-        """Those that speak for somebody for whom no running sender does."""
+        """Starts those of the senders that cover a member which no running sender covers."""
         with self._changed:
             covered = {name for each in self._running for name in each.sender.covers}
             for sender in () if self._closed else senders:
@@ -86,7 +87,7 @@ class Gathering:
             return self._changed.wait_for(lambda: not self._running, seconds)
 
     def latest(self, fresh: float) -> tuple[list[Snapshot], set[str]]:
-        """Those of the last `fresh` seconds, and the members that they speak for."""
+        """The snapshots of the last `fresh` seconds, and the members that they cover."""
         now = time.monotonic()
         own = {names: each for names, (each, at) in self._latest.items() if now - at < fresh}
         return list(own.values()), {name for names in own for name in names}

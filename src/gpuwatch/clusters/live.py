@@ -14,9 +14,9 @@ from gpuwatch.model.errors import UserError
 from gpuwatch.model.incidents import Ending, Incident
 from gpuwatch.model.report import Report, Source, status_of, wall_time, worst_first
 
-_FEW = 32  # members. More than these send less often.
+_FEW = 32  # in a job with more hosts or pods than this, each sends less often
 _LOOK_AGAIN = 10.0  # seconds between questions to the scheduler
-_STARTING = 15.0  # seconds for which a view with hosts missing is not worth showing
+_STARTING = 15.0  # seconds for which the first view waits for hosts that are missing
 _KEPT = 100  # incidents that have ended
 
 
@@ -48,7 +48,7 @@ class LiveJob:
             except JobEndedError as error:
                 self._over = str(error)
             except UserError:
-                pass  # the senders' silence shows that, if it matters
+                pass  # if this matters, it shows as hosts that send nothing
             self._stop.wait(_LOOK_AGAIN if self._over else 2.0)
 
     def report(self) -> Report | None:

@@ -9,7 +9,8 @@ from gpuwatch.clusters.cluster import LAUNCH, JobEndedError, Layout, Sender, ask
 from gpuwatch.model.errors import UserError
 from gpuwatch.system.helpers import helper_command
 
-# The others describe the caller's own job or options, which the step must not inherit.
+# Any other Slurm variable describes the caller's own job or options, which the step must not
+# inherit.
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _SLURMS = "SLURM_", "SRUN_", "SQUEUE_"
 
@@ -41,7 +42,7 @@ class Slurm:
         return Layout([Sender((*step, *own), frozenset(nodes))])
 
     def _allocation(self) -> tuple[str, list[str]]:
-        """A task of an array has a number of its own."""
+        """The id of the job's allocation. A task of a job array has one of its own."""
         job = self._job
         command = ["squeue", "--noheader", f"--jobs={job}", "--format=%A|%T|%N"]
         printed, said = ask(command, self.environment)

@@ -46,7 +46,7 @@ def report_on(
 
 
 def _by_value(reasons: Mapping[str, str]) -> dict[str, list[str]]:
-    """A complaint that names its own pod is the same as the next pod's."""
+    """Groups members by their complaint. Complaints that differ only in the pod's name are one."""
     found = defaultdict(list)
     for name, reason in reasons.items():
         short = name.rpartition("/")[2]

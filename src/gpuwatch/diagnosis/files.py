@@ -123,7 +123,11 @@ def _told(
 
 
 def _joined(told: DeathVerdict, dumped: HangVerdict) -> DeathVerdict | None:
-    """A log knows how a rank died, and dumps whom the others waited for. None for two causes."""
+    """Joins a log's finding with the dumps' verdict.
+
+    A log knows how a rank died, and dumps whom the others waited for. None if they show two
+    separate causes.
+    """
     died = told.hang.blamed if told.hang else {fate.failure.rank for fate in told.culprits}
     follows = dumped.kind in (Kind.STALLED_RANK, Kind.HANG, Kind.COLLECTIVE_TIMEOUT)
     # A cause such as the network's or the disk's has no culprit, yet it explains the ranks' waits.

@@ -33,7 +33,8 @@ def diagnose_hosts(
 
 
 def _diagnose(job: JobState, now: float, settings: HangSettings) -> HangVerdict | None:
-    # As if it had alerted before: taking stacks may have woken its ranks.
+    # The job is judged as if it had already raised an alert, because taking stacks may have woken
+    # its ranks.
     verdict = diagnose_hang(job, now, settings, HangHistory(alerting=True))
     if verdict and verdict.kind is Kind.DEADLOCK and len({rank.host for rank in job.ranks}) > 1:
         # Short waits that were seen at different moments need never have been at the same time.

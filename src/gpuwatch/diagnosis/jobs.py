@@ -57,7 +57,7 @@ class JobDiagnosis:
         return sorted(jobs, key=lambda job: job.solo)  # a launcher's failure follows its ranks'
 
     def with_habits(self, job: JobState, now: float) -> JobState:
-        """Once a tick, before it is diagnosed."""
+        """Adds what the job's past shows. Call it once a tick, before the job is diagnosed."""
         history = self._histories[job.id]
         history.watched_from = min(history.watched_from, now)
         idle, stuck = requests.is_idle(job), history.alert is not None
@@ -125,14 +125,18 @@ class JobDiagnosis:
     ) -> list[Finding]:
         history.suspected = hang is not None and hang.reasons[0].certainty is not Certainty.IS_WORK
         if hang and hang.severity == "info" and history.alert and now - history.found_at < _EASING:
-            return [history.alert]  # a rank that is caught as it sets off again looks merely slow
+            # A rank that has just started moving again looks merely slow for a moment.
+            return [history.alert]
         finding = hang_finding(hang) if hang else self._unless_disproved(job, now, history)
         history.alert = finding if finding and finding.severity != "info" else None
         history.found_at = now if hang else history.found_at
         return [finding] if finding else []
 
     def _unless_disproved(self, job: JobState, now: float, history: _History) -> Finding | None:
-        """A missed or late sample shows nothing, so a hang ends only when its job moves."""
+        """Keeps the last alert.
+
+        A missed or late sample shows nothing, so a hang ends only when its job is seen to move.
+        """
         stands = history.alert and not may_have_recovered(job, history.found_at, now, self.settings)
         return history.alert if stands else None
 
@@ -156,7 +160,10 @@ class JobDiagnosis:
 
 
 def _is_own_fault(verdict: DeathVerdict) -> bool:
-    """No hang, and no peer's death, makes a process fault. A launcher only repeats the news."""
+    """Whether the process crashed by itself.
+
+    Neither a hang nor a peer's death causes a fault, and a launcher only repeats its child's.
+    """
     if verdict.cause is not DeathCause.OWN_FAILURE or (fate := verdict.fate) is None:
         return False
     return fate.signal in HARDWARE_SIGNALS and fate.failure.death is not None

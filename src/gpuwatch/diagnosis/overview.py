@@ -16,7 +16,8 @@ from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.report import Job, Trail
 
-_TRAIL, _AHEAD = 24, 3  # calls in a trail, and how many of them may follow the one in question
+# How many recent calls are shown, and how many of them may follow the one in question.
+_TRAIL, _AHEAD = 24, 3
 _GROUPS = 4
 _SEARCHED = 32  # entries of each rank, while nothing is wrong
 
@@ -87,7 +88,7 @@ def _is_sure(hang: Finding) -> bool:
 
 
 def _is_idle(job: JobState, now: float) -> bool:
-    """A job that is between two requests of a burst is running."""
+    """Whether the job is shown as idle. One that is between two requests of a burst is running."""
     if job.bare and all(r.gpu_mode == "rests" and not has_a_request(r.frames) for r in job.live):
         return not any(activity.working(r, now - 12) for r in job.live) or requests.is_idle(job)
     quiet = (now - (activity.last_collective(r) or 0.0) > 1 for r in job.live if r.activity)
@@ -111,7 +112,10 @@ def trails(
 
 
 def _ends(rows: Sequence[RankRow], culprits: Collection[int | None]) -> dict[str, int]:
-    """NCCL ranks enqueue far ahead, so a trail ends soon after the call that they are held in."""
+    """The last call to show.
+
+    NCCL ranks enqueue far ahead, so that is soon after the call that they are held in.
+    """
     ends: dict[str, int] = {}
     for row in sorted(rows, key=lambda row: (row.done, row.pid not in culprits)):
         if row.group is not None and row.seq and (row.group in ends or len(ends) < _GROUPS):

@@ -18,7 +18,7 @@ _WAITS = {Blocker.SLEEP: "sleeping", Blocker.SPIN: "spinning"}
 
 
 def _pending(rank: RankState) -> Collective | None:
-    """What it has in flight, unless it sleeps elsewhere and so is not waiting for that."""
+    """The call that it has in flight, unless it is asleep elsewhere and so not waiting for that."""
     head = next(iter(heads(rank)), None)
     asleep = rank.state == "sleeping" and rank.call is None and rank.awaits_gpu is False
     return None if head and head.on_gpu and head.overlaps and asleep else head

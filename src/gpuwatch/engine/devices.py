@@ -76,7 +76,10 @@ def _with_mode(rank: RankState, before: RankState | None, now: float) -> RankSta
 
 
 def _without_neighbours_load(gpu: Gpu) -> Gpu:
-    """In a container NVML lists no process of another, and only their memory gives them away."""
+    """Leaves out the readings of a GPU that another container uses too.
+
+    NVML lists none of that container's processes, so only their memory shows that they are there.
+    """
     listed = sum(process.memory_bytes or 0 for process in gpu.processes or ())
     shared = (gpu.memory_used_bytes or 0) - listed > _DRIVERS_OWN
     return replace(gpu, utilization_percent=None) if shared else gpu

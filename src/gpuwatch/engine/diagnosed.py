@@ -14,12 +14,15 @@ REPORT_IT = "That is a fault in gpuwatch: please report it, with the traceback i
 class Diagnosed(NamedTuple):
     job: JobState
     findings: Sequence[Finding]
-    settled: bool  # its deaths have played out, and its stacks are in
-    listed: Job | None = None  # a launcher whose ranks speak for it is not, and nor is a trial
+    settled: bool  # every related death has been seen, and its stacks have been taken
+    # None for a trial, and for a launcher whose ranks are listed as a job.
+    listed: Job | None = None
     trial: bool = False
     loss: Finding | None = None  # a straggler, or else what keeps its GPUs waiting
     ending: Ending | None = None
-    undecided: Set[object] = frozenset()  # these two only for a command that waits for an answer
+    # This and the next field are set only for a one-off command such as --once.
+    undecided: Set[object] = frozenset()
     undersampled: bool = False
     unhurried: bool = False  # it need only be read now and then
-    ruled_out: Collection[Kind] = ()  # of what an earlier watch may have found in this job
+    # Kinds that an earlier watch may have found in this job, and that are disproved.
+    ruled_out: Collection[Kind] = ()

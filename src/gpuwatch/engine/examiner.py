@@ -30,7 +30,7 @@ from gpuwatch.sensors.blocking.inspector import Inspector
 from gpuwatch.sensors.jobs.tracker import JobTracker
 
 log = logging.getLogger(__name__)
-# A job that runs on disproves any wait. A mismatch has spoilt its results all the same.
+# A job that runs on disproves any earlier hang, but not a mismatch, which has spoilt its results.
 _WAITS = set(Kind) - {Kind.STRAGGLER, Kind.COLLECTIVE_MISMATCH}
 
 
@@ -62,7 +62,10 @@ class Examiner:
     def look_into(
         self, jobs: Sequence[JobState], began: float, *, thawed: bool
     ) -> tuple[Sequence[JobState], float]:
-        """A sample that `began` then, with what holds its quiet ranks, and when it was complete."""
+        """Adds what the quiet ranks wait for to a sample that `began` then.
+
+        Also gives the time at which that was done.
+        """
         jobs = self._gpu_waits.annotate(jobs, began)
         self._inspector.keep(jobs)
         self._jobs = [self._inspected(job, self._quiet_ranks(job)) for job in jobs]
@@ -101,7 +104,7 @@ class Examiner:
             except Exception as error:
                 if job.id not in known:
                     log.exception("can't diagnose job %s", job.id)
-                # Every user sees the sources, so this one says nothing of the job.
+                # Every user can see the sources, so this text must not describe the job.
                 detail = f"job {job.id} can't be diagnosed ({type(error).__name__})"
                 self.undiagnosed[job.id] = Source("jobs", "failed", detail, REPORT_IT)
                 listed = Job(job.id, job.name, job.command, job.user, job.world_size, "unknown", ())
@@ -119,7 +122,7 @@ class Examiner:
             if not finding.event:
                 patient = finding.severity == "info" or (job.solo and may_wake(job))
                 if self._is_trial(job) and patient:
-                    continue  # a quiet command has until its timeout
+                    continue  # a trial with no ranks may be quiet until its timeout
                 # A job that is only slow is healthy, and is not paused even briefly.
                 pause = self._config.trace and finding.severity != "info"
                 taken = self._collector.get(
@@ -182,6 +185,6 @@ def _of_job(finding: Finding, job: JobState) -> Finding:
 
 
 def _capture_key(finding: Finding) -> tuple[object, ...]:
-    """Stacks are taken again when the verdict changes or a rank is found, but not as it ages."""
+    """A key that changes when stacks should be taken again: with a new verdict or a new rank."""
     ranks = sum(row.rank is not None for row in finding.ranks)
     return finding.key, finding.kind, tuple(culprit.pid for culprit in finding.culprits), ranks

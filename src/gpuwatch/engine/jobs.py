@@ -54,7 +54,8 @@ class JobWatch:
         self.expects_jobs = False
         self.sampled_at = 0.0
         if not brisk:
-            self._examining()  # an upgrade may replace the files of one that runs for long
+            # Imported now, as an upgrade may replace the files while a daemon runs.
+            self._examining()
 
     def configure(self, config: WatchConfig, *, attach: bool) -> None:
         self._config = config
@@ -110,7 +111,10 @@ class JobWatch:
         return found
 
     def _examining(self) -> "Examiner":
-        """`--once` on a machine with no jobs is spared its imports."""
+        """The examiner.
+
+        It is imported late, so that `--once` is quick on a machine with no jobs.
+        """
         if self._examiner is None:
             from gpuwatch.engine.examiner import Examiner
 

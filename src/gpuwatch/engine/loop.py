@@ -29,7 +29,8 @@ from gpuwatch.system.kubernetes import host_name
 
 log = logging.getLogger(__name__)
 _SHORTEST_PAUSE = 0.02  # between ticks, however often the engine is woken
-_FROZEN_AFTER = 2.0  # seconds by which a tick must be late
+# A tick that is this many seconds late means that gpuwatch itself was suspended.
+_FROZEN_AFTER = 2.0
 
 
 class Engine:
@@ -92,7 +93,7 @@ class Engine:
             self._wait(pause)
 
     def settle(self, *, patient: bool = False) -> View:
-        """Runs until deaths have played out and stacks are in."""
+        """Runs until every related death has been seen and its stacks have been taken."""
         deadline = time.monotonic() + SETTLE_DEADLINE
         return self.run(
             lambda view: view.settled or time.monotonic() > deadline,
@@ -225,7 +226,10 @@ class Engine:
         self.trials.take(trials, began)
 
     def _causes(self) -> list[Incident]:
-        """A link that was down for a while breaks a job's connections for good."""
+        """The faults that may explain a job's failure.
+
+        A link that has come back counts too, as it broke the job's connections for good.
+        """
         links = (i for i in self._incidents.past if i.kind is Kind.LINK_FAULT and i.resolved_at)
         since = time.time() - self.config.watch.hold
         return [*self._incidents.open, *(i for i in links if i.updated_at.timestamp() > since)]

@@ -18,8 +18,9 @@ from gpuwatch.sensors.target import Target
 
 _ROUNDS, _RESTARTS = 240, 2
 _SHORTEST_PAUSE = 0.012  # seconds between rounds
-_STEPS = 30  # that a new watch is given to find a straggler again
-# Shares of a core: for comparing a job's ranks, for sampling, and for that in a one-off command.
+_STEPS = 30  # steps for which a restarted watch keeps a straggler open while it looks for it again
+# The shares of a core that may go to comparing a job's ranks, to sampling in the daemon, and to
+# sampling in a one-off command.
 _COMPARING, _SAMPLING, _SAMPLING_BRISKLY = 0.0005, 0.015, 0.25
 
 
@@ -28,7 +29,7 @@ class _Watched:
         self.history, self.due = PaceHistory(), 0.0
         self.profiler: Profiler | None = None
         self.suspects: frozenset[int] = frozenset()  # when the sampling began
-        self.step: float | None = None  # likewise
+        self.step: float | None = None  # the step time when the sampling began
         self.restarts = 0
         self.is_brief = False  # so that a command can wait for it
 
@@ -48,7 +49,10 @@ class PaceWatch:
             self._jobs.pop(gone).stop_sampling()
 
     def follow(self, job: JobState, now: float, config: WatchConfig) -> tuple[Pace, Finding | None]:
-        """What was last found stands through a pause, such as a checkpoint."""
+        """Updates the job's pace.
+
+        The last verdict is kept through a pause, such as a checkpoint.
+        """
         watched = self._jobs.get(job.id) or self._jobs.setdefault(job.id, _Watched())
         history, stall_after = watched.history, config.stall_after
         if len(job.live) < len(job.ranks):
@@ -81,7 +85,7 @@ class PaceWatch:
             and watched.restarts < _RESTARTS
             and watched.profiler
         ):
-            watched.stop_sampling()  # its samples are partly of the pace before
+            watched.stop_sampling()  # some of the samples are from before the pace changed
             watched.restarts += 1
         elif watched.profiler and watched.profiler.finished.is_set():
             profiles = {each.pid: profile_of(each) for each in watched.profiler.recordings()}

@@ -10,7 +10,7 @@ _QUIET = 1.5  # seconds
 
 
 def needs_a_look(process: RankState, now: float, stall_after: float) -> bool:
-    """It has been quiet for longer than its steps explain, and is in no call that does."""
+    """Whether it has been quiet for longer than its steps explain, and is in no collective."""
     in_call = process.call is not None and process.call.kind != "teardown"
     if not process.activity or in_call or frames.waits_for_requests(process.frames):
         return False
@@ -33,7 +33,10 @@ def is_undersampled(job: JobState, now: float, stall_after: float) -> bool:
 
 
 def undecided_waits(job: JobState) -> set[object]:
-    """A token for each wait that could turn out to be a hang. It goes when its process moves."""
+    """A token for each wait that could turn out to be a hang.
+
+    A token disappears when its process moves.
+    """
     tokens: set[object] = set()
     idle, shy = requests.idle(job), job.bare and not requests.trains(job)
     for index, each in enumerate(job.processes):
@@ -49,7 +52,10 @@ def undecided_waits(job: JobState) -> set[object]:
 
 
 def _may_be_stuck(process: RankState, *, shy: bool) -> bool:
-    """`shy` is for a process that anything may keep waiting, as nobody is known to wait for it."""
+    """Whether the process may be stuck.
+
+    `shy` asks for more evidence, where nobody is known to wait for it.
+    """
     if process.gpu_mode in ("spins", "works"):
         return process.gpu_mode == "spins" or process.call is not None
     if shy and not frames.has_a_request(process.frames):

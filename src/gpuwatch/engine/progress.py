@@ -6,7 +6,10 @@ from gpuwatch.model.text import digest
 
 
 def cluster_job(job: JobState) -> str:
-    """Unrelated one-host jobs all meet at localhost:29500, so those keep their own ids."""
+    """An id that the job has on all its hosts.
+
+    Jobs that meet on localhost keep their own ids, as unrelated ones all use localhost:29500.
+    """
     if (job.world_size or 0) <= len(job.ranks):
         return job.id
     meeting = job.origin.address or job.origin.slurm_job or job.name

@@ -23,7 +23,10 @@ def take(
     stall_after: float,
     fresh: Mapping[str, Sequence[ProcessStack]],
 ) -> Snapshot:
-    """Only what is in `report`. A job's stacks are its `fresh` ones, or else its hang's."""
+    """A snapshot of what is in `report`.
+
+    A job's stacks are its `fresh` ones, or else its hang's.
+    """
     listed = {job.id: job for job in report.jobs}
     incidents = tuple(incident for incident in report.incidents if not incident.resolved_at)
     stacks = {i.job: i.stacks for i in incidents if i.is_about_a_hang}
@@ -33,7 +36,8 @@ def take(
         for job in jobs
         if job.id in listed and not job.solo
     )
-    # A hang is judged afresh, with every host in view. A mismatch may have left the tail by then.
+    # Hangs are left out, to be judged again with every host in view. A mismatch is kept, as its
+    # calls may be too old to be in the snapshot.
     kept = (
         i
         for i in incidents
@@ -57,7 +61,10 @@ def take(
 
 
 def undecided(snapshot: Snapshot) -> set[object]:
-    """A token for each rank that is quiet, but not for long enough to tell. It goes with a move."""
+    """A token for each rank that is quiet, but has not been for long enough to judge.
+
+    A token disappears when its rank moves.
+    """
     sampled: set[object] = {
         job.id for job in snapshot.jobs if job.pace.pending or job.pace.sampling
     }
@@ -77,7 +84,8 @@ def _long_quiet(rank: Rank, stall_after: float) -> bool:
     if held and all(done for *_, done in rank.entries):
         return watched > longest_watch(stall_after)
     quiet = min((age for _, _, _, age, _ in rank.entries), default=0.0)
-    # An entry has its age. A wait that only the stack shows is as old as it has been watched.
+    # A recorder's entry tells how long its wait has lasted. Any other wait has to be timed by
+    # watching it.
     dated = rank.call is None or not all(done for *_, done in rank.entries)
     enough = stall_after / 2 if dated and quiet > margin * stall_after else stall_after
     return watched > margin * enough

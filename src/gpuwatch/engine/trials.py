@@ -43,7 +43,7 @@ class Trials:
         return self._machine.state
 
     def take(self, trials: Sequence[Diagnosed], began: float) -> None:
-        """From the loop, with the lock held: what a tick that `began` then has found."""
+        """Takes the findings of a tick that `began` then. The loop calls it with the lock held."""
         self._latest, self._latest_began = trials, began
         # A trial's own process only repeats the status of the rank that failed, so ranks go first.
         for job, findings, settled, *_ in sorted(trials, key=lambda each: each.job.solo):
@@ -81,7 +81,7 @@ class Trials:
                     self._wake()
         if (finding := self.verdict(pid)) is not None or overdue is None or not own:
             return finding
-        # `--once` on a machine with no jobs is spared these imports.
+        # These are imported late, so that `--once` is quick on a machine with no jobs.
         from gpuwatch.diagnosis.hangs.standstills import out_of_time
         from gpuwatch.diagnosis.wording.hangs import hang_finding
 

@@ -99,7 +99,10 @@ class UsageWatch:
 
 
 def workers_of(job: JobState) -> list[RankState]:
-    """The processes whose time is the job's. Below a command that is not all of them."""
+    """The processes whose time counts as the job's.
+
+    That leaves out a command's shells and loader workers.
+    """
     if not job.solo or len(job.live) == 1:
         return job.live
     on_gpu = [each for each in job.live if each.gpu is not None or each.memory]

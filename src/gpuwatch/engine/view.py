@@ -23,8 +23,8 @@ class View(Struct, frozen=True):
     stall_after: float
     at: float = 0.0  # when the jobs were sampled, on the monotonic clock
     jobs: Sequence[JobState] = ()
-    settled: bool = True  # no death is still playing out, and no stacks are on their way
-    failed: bool = False  # the last tick did, so this is an earlier one's
+    settled: bool = True  # every related death has been seen, and no stacks are still being taken
+    failed: bool = False  # the last tick raised an error, so this view is from an earlier one
     driver_starting: bool = False
     expects_jobs: bool = False  # processes have come onto GPUs, and are yet to be looked at
     undecided_machine: frozenset[Hashable] = frozenset()
@@ -59,6 +59,6 @@ class View(Struct, frozen=True):
         self, report: Report, stacks: Mapping[str, Sequence[ProcessStack]] | None = None
     ) -> "Snapshot":
         """Of what is in `report`, likewise."""
-        from gpuwatch.engine.snapshots import take  # which `--once` is spared
+        from gpuwatch.engine.snapshots import take  # imported late, as `--once` does not need it
 
         return take(report, self.jobs, self.at, self.stall_after, stacks or {})

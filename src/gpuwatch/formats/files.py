@@ -50,7 +50,8 @@ _PACKED = {
     "a tar archive": re.compile(rb".{257}ustar[\0 ]", re.S),
     "compressed with zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
 }
-# Controls that no log has, and the private characters that other data gives if read as UTF-16.
+# Control characters that no log has, and the private-use characters that binary data gives if it is
+# read as UTF-16.
 _NOT_TEXT = re.compile("[\x00-\x06\x0e-\x1a\x1c-\x1f\ue000-\uf8ff]")
 
 

@@ -15,7 +15,8 @@ class Entry:
     incident: Incident
     seen: float
     resumed: bool = False  # left open by an earlier process, and neither found again nor disproved
-    stands_until: float = -math.inf  # before then, it has not had the time to be found again
+    # It stays open until then, as it takes that long to be found again.
+    stands_until: float = -math.inf
     missed: int = 0  # ticks in a row that have not found it
     ending: Ending | None = None  # of its job, as last seen
     saved: float = -math.inf
@@ -28,7 +29,10 @@ def age_of(incident: Incident) -> float:
 
 
 def have_ended(incident: Incident) -> bool:
-    """Whether the processes of a job's incident are all gone. A younger one has a reused pid."""
+    """Whether all the processes of a job's incident are gone.
+
+    A process that is younger than the incident has only reused the pid.
+    """
 
     def runs(pid: int) -> bool:
         try:
@@ -50,7 +54,10 @@ def as_resolved(incident: Incident, ending: str | None) -> Incident:
 
 
 def ending_of(entry: Entry) -> Ending:
-    """A hang is as its job ended. Any other event that needed no repair has simply become old."""
+    """How the incident ended.
+
+    A hang ends as its job did, and an event that needs no repair expires.
+    """
     incident = entry.incident
     ends_with_job = incident.is_about_a_hang and entry.ending
     if incident.event and not incident.awaits_repair and not ends_with_job:

@@ -89,7 +89,10 @@ class SafeStore:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """Watches that share the store take turns in here. One that is stuck is not waited for."""
+        """A lock that watches which share the store take in turn.
+
+        A holder that is stuck is not waited for.
+        """
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 if self._store is not None:

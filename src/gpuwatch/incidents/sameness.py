@@ -13,7 +13,9 @@ def is_milder(finding: Finding, other: Finding) -> bool:
 
 
 def alerts_again(finding: Finding, acknowledged: Incident) -> bool:
-    """An acknowledgement does not cover a new event, or a graver or different condition."""
+    """Whether an acknowledged incident must alert again: for a new event, or a graver or different
+    condition.
+    """
     kind, _, culprits = finding.headline
     known_kind, _, known_culprits = acknowledged.headline
     differs = (kind, culprits) != (known_kind, known_culprits)
@@ -21,14 +23,20 @@ def alerts_again(finding: Finding, acknowledged: Incident) -> bool:
 
 
 def is_read_again(finding: Finding, incident: Incident) -> bool:
-    """An Xid comes both as an event and in the kernel log, which is read again at each start."""
+    """Whether it is an event that is already known.
+
+    An Xid comes both from the driver and from the kernel log, which is read again at each start.
+    """
     if not finding.event or finding.occurred is None or incident.occurred is None:
         return False
     return finding.occurred < incident.occurred + _SAME_EVENT and not is_milder(incident, finding)
 
 
 def is_same_hang(finding: Finding, incident: Incident) -> bool:
-    """Two watches can have different names for one job, or each see only a part of it."""
+    """Whether two watches have found one hang.
+
+    They can have different names for the job, or each see only a part of it.
+    """
     if not (finding.is_about_a_hang and incident.is_about_a_hang) or incident.event:
         return False
     partial = finding.unseen or incident.unseen
@@ -39,7 +47,8 @@ def is_same_hang(finding: Finding, incident: Incident) -> bool:
 def is_same_death(finding: Finding, incident: Incident) -> bool:
     pids = {culprit.pid for culprit in finding.culprits} - {None}
     alike = incident.job == finding.job or any(c.pid in pids for c in incident.culprits)
-    # A job that is started again meets at the same place, so the cause must be a fresh one.
+    # A restarted job has the same rendezvous, so only a recent failure can be the cause of this
+    # one.
     fresh = (wall_time() - incident.updated_at).total_seconds() < _FRESH_CAUSE
     meets = finding.meeting is not None and finding.meeting == incident.meeting
     alike |= finding.consequence and fresh and meets

@@ -265,6 +265,7 @@ class Store:
 def _shows_damage(error: Exception) -> bool:
     if not isinstance(error, sqlite3.Error):
         return not isinstance(error, OSError)
-    # SQLITE_ERROR, as our statements are fixed, means that the tables are not ours.
+    # The statements never change, so SQLITE_ERROR means that the file has other tables than
+    # gpuwatch's.
     damaged = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in damaged

@@ -148,7 +148,7 @@ class IncidentTracker:
     def expire(
         self, now: float, endings: Mapping[str, Ending | None] = {}, sees: Sees = lambda *_: True
     ) -> None:
-        """Resolves conditions that are over, and events that are old or seen to.
+        """Resolves conditions that are over, and events that are old or acknowledged.
 
         `endings` has each job that is in view, and how it has ended if it has.
         """
@@ -210,9 +210,9 @@ class IncidentTracker:
         self._past = deque((i for i in self._past if i.id != incident.id), _HISTORY)
 
     def share(self, finding: Finding, now: float) -> None:
-        """For a death of which a `gpuwatch run` may have the better account.
+        """Holds back a death that a `gpuwatch run` may report better.
 
-        Its tracer has the stack. With a `run` for each rank, another's may have the cause.
+        Its tracer has the stack, and with a `run` for each rank, another one may have the cause.
         """
         if not finding.event or not self._directory or self._open_hang(finding):
             self.record(finding, now)
@@ -319,7 +319,10 @@ class IncidentTracker:
         return next(alike, None)
 
     def _save(self, incident: Incident) -> None:
-        """A watch that sees only ranks that wait must not replace another's culprit with none."""
+        """Stores the incident.
+
+        A watch that sees only the waiting ranks must not erase the culprit that another has stored.
+        """
         theirs = self._stored_as(incident.id) if incident.unseen and not self._history else None
         if theirs is None or theirs.unseen or not theirs.culprits:
             self._store.save(incident)
@@ -329,7 +332,8 @@ class IncidentTracker:
     def _resolve(self, entry: Entry, *, quietly: bool = False) -> None:
         incident, (earlier, until) = entry.incident, entry.earlier or (entry.incident, -math.inf)
         if entry.seen - until < _GRACE and not incident.event:
-            # The last look caught the job as it set off again, and does not tell what held it.
+            # The last reading caught the job as it began to move again, and does not show what held
+            # it up.
             told = {name: getattr(earlier, name) for name in ("summary", "advice", "culprits")}
             incident = replace(incident, **told)
         resolved = as_resolved(incident, ending_of(entry))
@@ -347,7 +351,8 @@ class IncidentTracker:
         for entry in self._open.values():
             incident = entry.incident
             if entry.resumed:
-                # One look has waited for every sign that it saw, but can't watch a counter grow.
+                # A one-off check has waited to confirm every sign that it saw, but it is too short
+                # to see a counter grow.
                 lapsed = incident.kind is not Kind.LINK_FAULT or age_of(incident) > incident.window
                 over = not self._history and lapsed and sees(incident, True)
             else:

@@ -135,10 +135,11 @@ class Site(NamedTuple):
 
     @classmethod
     def of(cls, frames: Sequence[Frame], mentioned: Set[str] = frozenset()) -> "Site":
-        """`mentioned` are the identifiers in the calling functions, where their code can be read.
+        """Works out how a call was launched.
 
-        An entry does not say whether later work waits for it, so a caller that speaks of async_op
-        or of a stream gets the benefit of the doubt. So does C++, as in DDP, which has no frames.
+        `mentioned` are the identifiers in the calling functions, where their code can be read. An
+        entry does not say whether its call was asynchronous, so it is taken to be if a caller
+        mentions async_op or a stream. So is a call from C++, as in DDP, which has no frames.
         """
         calls = [frame.function for frame in frames if (frame.file or "").endswith(C10D_FILE)]
         overlaps = not calls or calls[-1] in _ASYNCHRONOUS or not _OVERLAPPING.isdisjoint(mentioned)
@@ -147,7 +148,10 @@ class Site(NamedTuple):
 
     @classmethod
     def unknown(cls, *, is_transfer: bool) -> "Site":
-        """Collectives are synchronous as a rule, and transfers are not."""
+        """The site of a call whose frames are unknown.
+
+        Collectives are synchronous as a rule, and transfers are not.
+        """
         return cls((), overlaps=is_transfer, batched=is_transfer)
 
 

@@ -61,7 +61,7 @@ class Failure:
 
     @property
     def silent(self) -> bool:
-        """The process printed nothing of it, so only its exit is known."""
+        """Whether the process printed nothing about its failure, so that only its exit is known."""
         return isinstance(self.sign, Exit)
 
     @property
@@ -100,7 +100,7 @@ class Ending(Enum):
 
 
 class Fate(NamedTuple):
-    """What a failure amounts to."""
+    """What kind of end a failure was, and the signature by which its repeats are known."""
 
     failure: Failure
     ending: Ending
@@ -112,11 +112,12 @@ class Fate(NamedTuple):
 
 class DeathCause(Enum):
     OWN_FAILURE = auto()
-    KNOWN = auto()  # by a line of the table, and with no process's own failure to show
+    # A line matches the table of known failures, and no process reported a failure of its own.
+    KNOWN = auto()
     FAILED_TEST = auto()
     HANG = auto()  # they died of waiting, or of a mismatch
     LEFT_EARLY = auto()
-    DISAGREED = auto()  # by a message that does not say which side is wrong
+    DISAGREED = auto()  # the ranks' calls differed, and the message does not say which was wrong
     NOT_ALL_JOINED = auto()
     LOST_PEER = auto()
     WATCHDOG_STUCK = auto()

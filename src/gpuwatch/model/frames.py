@@ -101,13 +101,20 @@ def phase_shown(frames: Iterable[Frame]) -> Phase | None:
 
 
 def phase_guessed(frames: Iterable[Frame]) -> Phase | None:
-    """A name such as `train_step` says nothing of the functions that it calls."""
+    """The phase that the user's function names suggest.
+
+    A name such as `train_step` counts only for the innermost frame, as it says nothing of the
+    functions that it calls.
+    """
     guesses = ((depth, _phases(f.file, f.function)[1]) for depth, f in enumerate(frames))
     return next((p for depth, p in guesses if p and (p is not Phase.COMPUTE or not depth)), None)
 
 
 def on_top(frames: Iterable[Frame]) -> Iterator[Frame]:
-    """The frames above the user's innermost. A handler or a cell hides the wait beneath it."""
+    """The frames that are further in than the user's innermost.
+
+    A framework's loop that is further out is running the user's code, and so is not waiting.
+    """
     return itertools.takewhile(lambda frame: not is_user_frame(frame), frames)
 
 

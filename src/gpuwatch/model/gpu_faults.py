@@ -77,7 +77,8 @@ _MEANINGS = {
 }
 _NVLINK5 = range(144, 151)
 _RECOVERY = 154
-TOLD_BY_THEIR_LINES = (*_NVLINK5, _RECOVERY)  # the driver's event has the number and no more
+# The driver's event for these has only the number, and the kernel's line has the details.
+TOLD_BY_THEIR_LINES = (*_NVLINK5, _RECOVERY)
 _NVLINK5_LINE = re.compile(r"\b(Fatal|Nonfatal)\b(?:.*?\(0x([0-9a-f]{8}))?")
 _HARMLESS_NETIR = (0x26, 0x28)  # subcodes of Xid 149, in bits 20 to 25 of its first word
 _NEW_ACTION = re.compile(r" to 0x([0-9a-f]+) \(")
@@ -181,7 +182,10 @@ def _recovery(line: str) -> Meaning | None:
 
 
 def _nvlink5(xid: int, line: str) -> Meaning:
-    """Where one that is not fatal needs a repair all the same, an Xid 154 follows."""
+    """The meaning of an NVLink 5 Xid.
+
+    If one that is not fatal needs a repair anyway, an Xid 154 follows.
+    """
     if (match := _NVLINK5_LINE.search(line)) is None:
         return Meaning("an NVLink error", "See in dmesg whether it was fatal.", severity="warning")
     excused = xid == 149 and int(match[2] or "0", 16) >> 20 & 0x3F in _HARMLESS_NETIR

@@ -10,14 +10,20 @@ _FULL_POWER = 0.9  # only arithmetic draws this share, with or without memory tr
 
 
 def draws_much(gpu: Gpu | None) -> bool:
-    """More than most cards do while a kernel only spins. Some hung ones draw that much too."""
+    """Whether the GPU draws more power than most do while a kernel only spins.
+
+    That is no proof of work, as some hung ones draw as much.
+    """
     if gpu is None or gpu.power_watts is None or not (limit := gpu.power_limit_watts):
         return False
     return gpu.power_watts > limit * (_SMALL_CARDS_POWER if limit < _SMALL_CARD else _IDLE_POWER)
 
 
 def mode_of(gpu: Gpu | None) -> GpuMode | None:
-    """None if the reading can't be put down to one process, or says neither."""
+    """Whether the GPU works, spins or is idle.
+
+    None if the reading is unclear, or can't be put down to one process.
+    """
     if gpu is None or len(gpu.computing) != 1 or gpu.mig_instances:
         return None
     busy, traffic = gpu.utilization_percent, gpu.memory_utilization_percent

@@ -24,7 +24,10 @@ class HangSettings(NamedTuple):
 
 
 class Certainty(IntEnum):
-    """What a chain of waits ends in, the surest sign of a hang first. It sets the pace."""
+    """What a chain of waits ends in, the surest sign of a hang first.
+
+    It decides how soon to warn.
+    """
 
     PROVED = auto()
     SUSPECTED = auto()
@@ -94,7 +97,7 @@ class Cause(Enum):
     BEHIND_IN_NCCL = auto()
     NEVER_CALLED = auto()  # the evidence can't show what it did instead
     NO_DUMP = auto()
-    NEVER_CAME = auto()  # by a log: it alone is silent, or the barrier names it
+    NEVER_CAME = auto()  # from a log: it is the only silent rank, or a barrier's error names it
     HUNG_IN_CUDA = auto()
     # It ends in a call that every rank in view has made.
     GPU_NOT_THERE_YET = auto()
@@ -114,7 +117,7 @@ class Cause(Enum):
 
 
 class Basis(Enum):
-    """What singles out the culprits of a mismatch."""
+    """The evidence by which the culprits of a mismatch were chosen."""
 
     MAJORITY = auto()
     EXCEPTION = auto()
@@ -130,7 +133,9 @@ class Branch(Struct, frozen=True):
 
     @property
     def line(self) -> Frame | None:
-        """The user's own, at the parting or else beneath it. Failing that, the framework's."""
+        """The line to show: the user's own, at or beneath the point where the stacks part, or else
+        the framework's.
+        """
         own = (frame for frame in self.frames if is_user_frame(frame))
         return next(own, None) or (None if is_plumbing(self.frames[0]) else self.frames[0])
 
@@ -149,7 +154,7 @@ class Reason(NamedTuple):
     kind: Kind
     cause: Cause
     ranks: Sequence[RankState] = ()
-    wait: Wait | None = None  # that of a rank which it holds up
+    wait: Wait | None = None  # the wait of one of the ranks that it holds up
     certainty: Certainty = Certainty.SUSPECTED
     unseen: Sequence[int] = ()  # the numbers of ranks that left no state
     others: Sequence[RankState] = ()  # ranks that are involved, but not to blame
@@ -179,11 +184,11 @@ class HangVerdict(Struct, frozen=True):
     thread: Frame | None = None  # the function of a thread that shares the group with the main one
     swallowed: Swallowed | None = None
     waited: float | None = None
-    warning_in: float | None = None  # of a wait that could be work, if it goes on
+    warning_in: float | None = None  # seconds until a wait that may be work becomes a warning
     timeout_in: float | None = None
     unseen: bool = False  # it may be waiting for a rank on another host
     timed_out: bool = False
-    timeout: float | None = None  # that ran out
+    timeout: float | None = None  # the timeout that ran out, in seconds
     not_ruled_out: Sequence[int] = ()  # ranks that left no evidence either way
     stale: frozenset[int] = frozenset()  # indexes of ranks that went on after their dumps
 
@@ -208,7 +213,7 @@ class Doubt(Enum):
     WAITS_TOO_YOUNG = auto()
     NOTHING_UNFINISHED = auto()
     WENT_ON_ELSEWHERE = auto()
-    # With these, a hang would not have shown.
+    # These mean that a hang could not have shown in the dumps.
     MAY_HAVE_STOPPED_SINCE = auto()
     DUMPS_MISSING = auto()
     MAY_BE_DEADLOCKED_UNSEEN = auto()

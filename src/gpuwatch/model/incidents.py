@@ -98,7 +98,7 @@ class Finding(Masked, frozen=True, kw_only=True):
     timeout_in_seconds: float | None = None
     proved: bool = False  # a hang that can't be work in progress
     could_be_work: bool = False
-    warning_in_seconds: float | None = None  # of a wait that could be work, if it goes on
+    warning_in_seconds: float | None = None  # until a wait that may be work becomes a warning
     lost_share: float | None = None
     lasted_seconds: float | None = None  # of a straggler
     growth_bytes_per_second: int | None = None
@@ -118,7 +118,7 @@ class Finding(Masked, frozen=True, kw_only=True):
     only_slows: bool = False  # a fault that stops nothing, or a straggler whose GPU is slow
     nobody_missing: bool = False  # every rank has made the call that hangs
     unseen: bool = False  # the wait may end at a rank on another host, which may be at work
-    awaits_repair: bool = False  # time does not heal it, so only a repair or a person can end it
+    awaits_repair: bool = False  # it never expires, and only a repair or an acknowledgement ends it
     window: float = 0.0  # the seconds of readings that it takes to find this condition
     baseline: dict[str, float] = field(default_factory=dict)  # what a link was when it was healthy
     gpus: tuple[Gpu, ...] = ()
@@ -126,7 +126,7 @@ class Finding(Masked, frozen=True, kw_only=True):
 
     @property
     def headline(self) -> tuple[Kind, Severity, list[tuple[int | None, int | None]]]:
-        """A change in this is news."""
+        """The facts whose change is announced to the log and the hooks."""
         culprits = [(c.rank, c.pid) for c in self.culprits if not self.event]
         return self.kind, self.severity, culprits
 
@@ -161,7 +161,7 @@ class Incident(Finding, frozen=True, kw_only=True):
 
     @property
     def counts(self) -> bool:
-        """Towards the status."""
+        """Whether it counts towards the status."""
         return self.resolved_at is None and self.acknowledged_at is None
 
 

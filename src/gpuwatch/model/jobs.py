@@ -205,19 +205,18 @@ class Origin(Struct, frozen=True):
     run: str | None = None  # torchelastic's or MPI's id for the launch
     slurm_job: str | None = None
     slurm_nodes: str | None = None
-    in_a_pod: bool = (
-        False  # where rank 0 often calls the rendezvous localhost, and the others don't
-    )
+    # There rank 0 often calls the rendezvous localhost, and the other ranks don't.
+    in_a_pod: bool = False
 
     def meeting(self, world_size: int | None) -> str | None:
-        """Tells the job from others on its host, whichever of its ranks are in view."""
+        """An id that tells the job from others on its host, whichever of its ranks are in view."""
         if not (place := self.address or self.run or self.slurm_job):
             return None
         return digest(f"{place} {self.slurm_job} {world_size}", 6)
 
     @property
     def is_loopback(self) -> bool:
-        """Such a rendezvous can't be reached from another host."""
+        """Whether the rendezvous is on loopback, and so can't be reached from another host."""
         return self.address is not None and LOOPBACK.match(self.address) is not None
 
 
@@ -231,7 +230,10 @@ class Evidence(Struct, frozen=True):
 
     @property
     def is_sampled(self) -> bool:
-        """It has stacks, counters and a present moment. The others have only the calls."""
+        """Whether it comes from a live watch, and so has stacks and counters.
+
+        Dumps and logs have only the calls.
+        """
         return self.medium in ("live", "snapshots")
 
 

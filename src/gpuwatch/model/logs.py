@@ -11,7 +11,8 @@ from gpuwatch.model.gpus import GpuEvent, Reset
 from gpuwatch.model.known import Known
 from gpuwatch.model.stacks import Frame
 
-NEAR_THE_END = 150  # lines, which are all read, and in which a mere complaint counts
+# The last lines of a log, which are all read and in which even a mild error counts.
+NEAR_THE_END = 150
 # Who printed a sign, or in which of its formats.
 Form = Literal[
     "", "python", "cut", "bare", "recorded", "dataloader",
@@ -211,7 +212,8 @@ class Landmark(StrEnum):
     SETUP = auto()
     WORK = auto()
     BAR = auto()  # a progress bar, which a dying process draws once more
-    DONE = auto()  # by the program's own word, as opposed to its batch script's
+    # The program itself says that it has finished; its batch script's word does not count.
+    DONE = auto()
     LIFE = auto()  # output of a running program that says nothing more
     SHUTDOWN = auto()  # a server begins to shut down
     SIGNALLED = auto()  # a launcher or a scheduler was told to end the job
@@ -239,9 +241,9 @@ class Log(Struct):
     name: str
     signs: list[Sign] = []
     marks: list[Mark] = []  # in the order of their lines, and only of the lines that were sampled
-    suspects: list[Suspect] = []  # likewise
+    suspects: list[Suspect] = []  # as with the marks, only those of sampled lines
     first_line: int = 1
-    lines: int = 0  # the number of its last
+    lines: int = 0  # the number of its last line
     title: str | None = None  # the job's name
     owner: int | None = None  # the one rank that wrote it
     overflowed: bool = False  # it had more signs than were kept
@@ -252,7 +254,7 @@ class Log(Struct):
 
     @property
     def world_size(self) -> int | None:
-        """The largest that is mentioned, as subgroups' sizes are logged in the same words."""
+        """The largest size that is mentioned, as subgroups' sizes are logged in the same words."""
         return max((mark.number or 0 for mark in self.marked(Landmark.SIZE)), default=0) or None
 
     @property

@@ -28,7 +28,10 @@ class TorchMemory(Struct, frozen=True):
 
 
 def gpu_under(memory: TorchMemory, pid: int, gpus: Sequence[Gpu]) -> Gpu | None:
-    """Older torch keeps no UUID. Then it is the GPU on which the process holds just enough."""
+    """The GPU that this allocator is for.
+
+    Older torch keeps no UUID, and then it is the GPU on which the process holds just enough memory.
+    """
     if named := next((gpu for gpu in gpus if memory.uuid and gpu.uuid == memory.uuid), None):
         return named
     held = [(p.memory_bytes or 0, gpu) for gpu in gpus for p in gpu.processes or () if p.pid == pid]

@@ -73,7 +73,7 @@ class Obstacle(Masked, frozen=True, omit_defaults=True):
     stage: str | None = None  # of a socket: "connecting", "unaccepted" or "listening"
     mount: str | None = None
     age: float | None = None  # of a lock file or a spin, in seconds
-    stirs: bool = False  # a spin's native stack changes, as it would at work
+    stirs: bool = False  # a spin's native stack keeps changing, so it may be work
     predates: bool = False  # the lock file is older than the process that waits for it
     own_alarm: bool = False  # the socket is the one through which an event loop wakes itself
     nobody_left: bool = False  # no thread, task or process remains that could end the wait

@@ -67,14 +67,14 @@ class RankPace(Struct, frozen=True, omit_defaults=True):
     host: str = ""
     waiting_share: float | None = None
     late_seconds: float | None = None  # in each step, against the median of the others
-    lead_share: float | None = None  # its waiting share, if every call held its host
+    # The share of its time that it would wait if every call blocked its host.
+    lead_share: float | None = None
     late_shares: tuple[float, float] | None = None  # in its typical step, and over all steps
     profile: Profile | None = None
     gpu: int | None = None  # its index
     gpu_model: str | None = None
-    clocks: tuple[
-        Annotated[float, Meta(gt=0)], ...
-    ] = ()  # the SM clock of its busy GPU, in each third
+    # The SM clock of its busy GPU, in each third of the time watched.
+    clocks: tuple[Annotated[float, Meta(gt=0)], ...] = ()
     gpu_busy: float | None = None  # a share
     throttles: tuple[str, ...] = ()
     watts: float | None = None
@@ -88,7 +88,7 @@ class Pace(Struct, frozen=True, omit_defaults=True):
     ranks: tuple[RankPace, ...] = ()
     lost_share: float | None = None
     pending: bool = False  # a suspect's stacks are being sampled, and a verdict may follow
-    sampling: bool = False  # its ranks' are, for comparison with other hosts'
+    sampling: bool = False  # its ranks' stacks are being sampled, for comparison with other hosts'
 
 
 class Basis(Enum):

@@ -25,7 +25,7 @@ class Thread(Enum):
     RUNS = auto()
     SLEEPS = auto()
     READS = auto()  # it is blocked in a call that reads, or on a page from the disk
-    DISK_WAIT = auto()  # so that not even a signal would wake it
+    DISK_WAIT = auto()  # it is in an uninterruptible sleep (D state)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,4 +113,4 @@ class Underuse(NamedTuple):
     frame: Frame | None = None  # the hottest line of the function at fault
     frame_share: float = 0.0  # of the time of the thread, or of the workers, that it is in
     in_helpers: bool = False
-    mostly_asleep: bool = False  # whoever loads its data
+    mostly_asleep: bool = False  # whoever loads its data mostly sleeps, and so needs no core

@@ -23,7 +23,7 @@ _SURELY_SECRET = re.compile(
     r"|(api|access|account|auth|hf|hub|licen[cs]e|private|refresh|wandb)(key|token(?!iz))"
 )
 _OFTEN_SECRET = {"auth", "cookie", "dsn", "jwt", "key", "pass", "pat", "pwd", "sig", "signature"}
-# With one of these as its last word, a name only says something about a secret.
+# A name that ends in one of these words describes a secret, and does not hold one.
 _ABOUT_A_SECRET = {
     *("dir", "error", "exception", "file", "id", "json", "len", "length", "lock", "name", "path"),
     *("py", "size", "txt", "type", "warning", "yaml"),
@@ -85,7 +85,10 @@ class Masked(Struct, frozen=True):
 
 
 def without_secrets(text: str) -> str:
-    """Call it before cutting a text, as a cut can part a secret from what marks it as one."""
+    """Masks the secrets in a text.
+
+    Call it before cutting the text, as a cut can part a secret from the name that marks it.
+    """
     return (_mask_short if len(text) <= _SHORT_TEXT else _mask_long)(text)
 
 
@@ -98,7 +101,10 @@ _mask_short, _mask_long = functools.lru_cache(8192)(_mask), functools.lru_cache(
 
 
 def _unless_random(match: re.Match[str]) -> str:
-    """A random string changes between digits and the two cases far more often than a name does."""
+    """Masks the word if it looks random.
+
+    A random string changes between digits and the two cases far more often than a name does.
+    """
     word = match[0]
     mixed = word != word.lower() and word != word.upper() and not word.isalpha()
     return _HIDDEN if mixed and len(_RUNS.findall(word)) > 0.4 * len(word) else word

@@ -2,7 +2,17 @@
 
 NCCL runs one launch at a time on each communicator, here called a lane. A synchronous call also
 holds back all that the rank enqueues after it. An asynchronous one does so only from its wait(),
-which leaves no trace.
+which leaves no trace. A call that sets up a communicator, or first connects two ranks, holds the
+host until its peers come.
+
+torch has two NCCL backends, and their entries differ:
+
+- `nccl`, up to torch 2.14, makes a communicator at a group's first call, and may make one for each
+  pair of ranks that sends. The pieces of a batch never finish, and a closing entry has its state.
+  A transfer that is captured into a CUDA graph is recorded, and never finishes. A completion shows
+  after 0.1 s, and never with TORCH_NCCL_BLOCKING_WAIT=1.
+- `nccl2`, which "nccl" means from 2.15 on, makes a communicator with its group. Each piece of a
+  batch finishes, and nothing closes it. A CUDA graph leaves no entry. A completion shows after 1 s.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -74,7 +84,8 @@ def _continues(last: Collective, entry: Collective) -> bool:
         return False
     if last.piece:
         return entry.piece or closes_batch(entry.op)
-    # Nothing ends a batch of nccl2's. Two from one line pass for one, which can't be a deadlock.
+    # nccl2 records no end of a batch, so two batches from one line are taken for one. That errs on
+    # the safe side, as the transfers of one batch can't deadlock.
     same_line = user_frame(entry.frames) == user_frame(last.frames)
     return entry.batched and entry.done == last.done and same_line
 
@@ -86,7 +97,10 @@ def _unclosed(batch: list[Collective]) -> Iterator[Launch]:
 
 
 def _holds_host(rank: RankState, launch: Launch) -> bool:
-    """The call that made it has not returned: NCCL connects ranks on their first use."""
+    """Whether the call that made it has not returned.
+
+    NCCL holds the host while it connects two ranks for the first time.
+    """
     in_call = rank.call is not None and rank.call.kind in ("collective", "p2p")
     return in_call and user_frame(launch.entry.frames) == user_frame(rank.frames)
 

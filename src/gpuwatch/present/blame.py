@@ -9,7 +9,11 @@ Marked = Collection[Culprit | int | None]  # culprits, or pids on this host
 
 
 def is_marked(member: RankRow | ProcessStack, marked: Marked) -> bool:
-    """A pid is not enough across hosts, where ranks may share one, and a dump gives none."""
+    """Whether it is one of the marked.
+
+    Ranks are matched by number where they have one, as pids repeat across hosts and a dump gives
+    none.
+    """
     rank = None if isinstance(member, ProcessStack) and member.child else member.rank
     for mark in marked:
         if not isinstance(mark, Culprit):

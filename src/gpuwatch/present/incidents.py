@@ -87,7 +87,7 @@ def operation(row: RankRow) -> str:
 
 
 def standing(incident: Incident) -> str:
-    """In one word. Only a condition that has passed by itself is plainly resolved."""
+    """The incident's state in one word. "resolved" means that it passed by itself."""
     if incident.resolved_at is None:
         return "acknowledged" if incident.acknowledged_at else incident.severity
     if incident.ending in ("killed", "failed", "ended", "acknowledged"):

@@ -125,7 +125,7 @@ def _layout(words: Sequence[int]) -> tuple[int, int] | None:
             continue
         for gap in _GAPS:
             active = 6 * _ARRAY + gap
-            # Each byte that is allocated becomes active, so their totals are the same.
+            # Every allocated byte also counts as active, so the two totals must be equal.
             same = own[active + _EVER] == own[_ALLOCATED + _EVER] and own[active]
             if same and all(_is_sum(own, active + n * _ARRAY) for n in range(3)):
                 return start, gap

@@ -52,7 +52,10 @@ def _caller(frames: Sequence[Frame]) -> Frame | None:
 
 
 def _called_at(pid: int, frame: Frame) -> str | None:
-    """A GPU's host has long left the call, so all that is left is the line's text."""
+    """The module that a line calls.
+
+    With NCCL the host has long left the call, so only the line's text can tell.
+    """
     called = _CALLED.findall(source.line_at(pid, frame))
     return called[0] if len(called) == 1 else None
 

@@ -47,7 +47,10 @@ def as_printed(text: str) -> str:
 
 
 class PodEnds:
-    """Only the API server knows of an eviction, and the DaemonSet may not read the kernel's log."""
+    """Asks the API server how pods ended.
+
+    Only it knows of an eviction, and the DaemonSet may not read the kernel's log.
+    """
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake

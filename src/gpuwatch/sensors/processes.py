@@ -194,7 +194,7 @@ def _measure(known: _Known, stat: procfs.Stat, member: Membership, room: int) ->
 
 
 def _address_space_left(stat: procfs.Stat) -> int:
-    """Under `ulimit -v`, by which some schedulers limit a job's memory."""
+    """What `ulimit -v` still allows it. Some schedulers limit a job's memory in that way."""
     limit = re.search(rb"Max address space +(\d+)", procfs.read(f"/proc/{stat.pid}/limits"))
     return max(0, int(limit[1]) - stat.virtual_size) if limit else sys.maxsize
 

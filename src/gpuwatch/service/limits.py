@@ -49,7 +49,7 @@ class Listener:
         self._answer, self._refusal = answer, refusal
         self._lock = threading.Lock()
         self._connections: Counter[Hashable] = Counter()
-        self._free_at: dict[Hashable, float] = {}  # when each client's requests are paid off
+        self._free_at: dict[Hashable, float] = {}  # when each client's allowance will be full again
         self._closed = False
 
     def start(self) -> None:
@@ -104,7 +104,7 @@ class Listener:
         try:
             began = time.thread_time()
             reply = self._answer(connection)
-            # Paid for in CPU time, so that one client gets a tenth of a core at most.
+            # A request also costs its CPU time, so that one client gets a tenth of a core at most.
             self._charge(client, 10 * RATE * (time.thread_time() - began))
             connection.settimeout(WRITE_DEADLINE)
             connection.sendall(reply)

@@ -10,7 +10,10 @@ _PRIORITIES = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4}
 
 
 class Notifier:
-    """Does nothing outside systemd. It takes the variables, so that no child speaks for us."""
+    """Tells systemd of the daemon's state.
+
+    It removes systemd's variables, so that no child can do so too.
+    """
 
     def __init__(self) -> None:
         address = os.environ.pop("NOTIFY_SOCKET", "")

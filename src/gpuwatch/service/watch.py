@@ -80,7 +80,10 @@ class Watch:
             self._reschedule()
 
     def current(self) -> Report:
-        """An old report would pass for good news, so it is not given out."""
+        """The latest Report.
+
+        One that is out of date is not given out, as it would pass for good news.
+        """
         age = time.monotonic() - self._view.at
         if self.report is None or age > _STALE:
             raise UserError(f"the daemon is stuck: its last reading is {duration(age)} old")

@@ -11,8 +11,8 @@ from gpuwatch.model.machine import MachineState
 from gpuwatch.stress.schedulers import is_in_allocation, scheduler
 from gpuwatch.system import procfs
 
-# The most memory in use, as a share, and the most utilisation. A process in another container
-# shows only as those. A desktop always has some of each, and a game has more.
+# The most memory, as a share, and the most utilisation that an idle GPU may have. These are all
+# that shows of a process in another container. A desktop is allowed more.
 _IDLE, _DESKTOP = (0.05, 10), (0.4, 40)
 
 
@@ -54,7 +54,10 @@ def _is_idle(gpu: Gpu) -> bool:
 
 
 def idle(machine: MachineState, exclusive: Sequence[str], *, unattended: bool = False) -> Devices:
-    """An `unattended` round may begin just as the job that shares our allocation does."""
+    """The idle GPUs.
+
+    An `unattended` round keeps off a scheduler's, as their job may be just about to start.
+    """
     if machine.source.blind:
         return Devices(unavailable="the GPUs can't be read, so none is known to be idle")
     if not (gpus := _allotted(machine.gpus)):

@@ -18,7 +18,8 @@ _THREADS = 8
 def prepare(request: Request) -> Plan:
     plan = torch_plan(request)
     with contextlib.suppress(ImportError):
-        importlib.import_module("torch._inductor.config")  # or every trial pays for it
+        # Imported before the fork, or every trial would import it again.
+        importlib.import_module("torch._inductor.config")
     try:
         _all_threads()
     except TypeError:

@@ -14,7 +14,10 @@ _MESSAGES = re.compile(
 
 
 def why_unsuited(error: Exception) -> str | None:
-    """The reason, with its remedy. Rounds run only on GPUs that NVML finds sound."""
+    """Why this torch can't use the GPU, with the remedy.
+
+    That is no fault of the GPU, which NVML has found sound.
+    """
     text = str(error)
     if "CUDA unknown error" in text and not os.path.exists("/dev/nvidia-uvm"):
         return "/dev/nvidia-uvm is missing: run `nvidia-modprobe -u -c 0` as root"

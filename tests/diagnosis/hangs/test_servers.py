@@ -6,6 +6,7 @@ from support.states import START, diagnose, entry, job, rank, samples, verdict
 
 from gpuwatch.diagnosis.hangs import requests
 from gpuwatch.diagnosis.hangs.sampled import HangHistory
+from gpuwatch.diagnosis.rows import rows
 from gpuwatch.engine.devices import RankDevices
 from gpuwatch.model.gpu_modes import mode_of
 from gpuwatch.model.gpus import Gpu, GpuProcess
@@ -242,3 +243,19 @@ def test_in_a_container_only_memory_shows_that_another_pod_shares_the_gpu(unlist
     )
     (seen,) = RankDevices().annotate([job([rank(0)], bare=True)], machine, START)
     assert mode_of(seen.ranks[0].gpu) == mode
+
+
+def test_only_a_process_that_waits_for_requests_is_called_idle():
+    resting, stuck = at(*READING, WORKER), at("queue.py get", FORWARD, WORKER)
+    for threads, state in ((resting, "idle"), (stuck, "blocked")):
+        own = rank(0, threads=threads, obstacles=(Obstacle(Blocker.SIGNAL, "Queue.get"),))
+        assert [row.state for row in rows(job([own]), own.activity[-1].at)] == [state]
+
+
+@pytest.mark.parametrize(("op", "offered"), [("broadcast", True), ("all_reduce", False)])
+def test_muting_is_offered_only_for_a_leader_that_may_wait_for_requests(op, offered):
+    first = entry(0, 1, frames=(Frame("serve", "/job/s.py", 3),))
+    waiting = replace(first, id=1, seq=2, op=op, done=False)
+    others = [rank(number, [first, waiting]) for number in (1, 2)]
+    found = diagnose(job([rank(0, [first]), *others]))
+    assert ("mute_sites" in found.advice) == offered

@@ -57,7 +57,7 @@ def _fit(parts: Sequence[Part]) -> bool:
 
 
 def _without_doubles(parts: list[Part]) -> list[list[Part]]:
-    """Two ranks with one number are two jobs."""
+    """Splits parts that both have the same rank number, since they must be different jobs."""
     if _fit(parts):
         return [parts]
     by_command = _by(lambda job: (job.user, job.command), parts)
@@ -65,7 +65,10 @@ def _without_doubles(parts: list[Part]) -> list[list[Part]]:
 
 
 def _could_be_one(parts: Sequence[Part]) -> bool:
-    """Hosts may name the rendezvous differently: localhost, a short name, a full one, a number."""
+    """Whether two rendezvous addresses may be the same.
+
+    Hosts may spell one as localhost, a short name, a full name or a number.
+    """
     jobs = [part.job for part in parts]
     hosts = {(job.address or "").rpartition(":")[0] for job in jobs}
     outside = {host for host in hosts if not LOOPBACK.match(host)}

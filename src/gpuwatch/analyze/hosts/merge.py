@@ -38,7 +38,7 @@ class _Merged(NamedTuple):
 
 
 def merge(snapshots: Sequence[Snapshot], settings: Config) -> Report:
-    # A host's own clock can order its own snapshots.
+    # Hosts' clocks may disagree, but two snapshots of one host can be ordered by their times.
     latest = {(s.host, s.machine): s for s in sorted(snapshots, key=lambda s: s.time)}
     snapshots = [latest[key] for key in sorted(latest)]
     carried = [(s, _placed(incident, s.host)) for s in snapshots for incident in s.incidents]
@@ -109,7 +109,7 @@ def _merge_job(
     verdict, early = diagnose_hosts(job, [number for number, _ in ranks], NOW, settings)
     gap = _missing(job, parts, snapshots)._replace(early_hosts=sorted(early))
     finding = with_pods(hang_finding(verdict, gap=gap), job) if verdict else None
-    # Trails are by pid, which says nothing across hosts.
+    # A trail of recent calls is keyed by pid, and pids are not unique across hosts.
     listed = replace(overview(job, None if early else finding, NOW, settings), recent=())
     pace = _pace(parts)
     listed = replace(listed, step_seconds=pace.step_seconds, pace=pace)
@@ -133,7 +133,11 @@ def _pace(parts: Sequence[joining.Part]) -> Pace:
 def _straggler(
     parts: Sequence[joining.Part], own: Sequence[Incident], warn_above: float
 ) -> list[Incident]:
-    """A host knows best which of its own ranks is late. Only all of them show that a host is."""
+    """The job's straggler.
+
+    A host can tell best which of its own ranks is late, but it takes all hosts together to show
+    that a whole host is.
+    """
     if own:
         return [max(own, key=lambda incident: incident.lost_share or 0)]
     pace = _pace(parts)

@@ -58,7 +58,7 @@ class Aftermath:
         return Groups(self.job)
 
     def _covered(self) -> set[int]:
-        """The ranks whose silence means something: their launcher or their own file is here."""
+        """The ranks whose failure would show in these files, so that their silence counts."""
         known = (*(log.owner for log in self.logs), *(sign.rank for sign in self.exits))
         covered = {n for n in (*known, *(r.rank for r in self.ranks.values())) if n is not None}
         for log in self.logs:
@@ -83,7 +83,7 @@ class Aftermath:
             ):
                 self.outlasted[rank.pid] = call
                 failure.role = "timeout" if failure.role == "own" else failure.role
-        # An exception that no rank died of was only logged.
+        # If no rank died of an exception, it was caught and only logged.
         self.failures = [
             f
             for f in self.failures
@@ -118,7 +118,7 @@ class Aftermath:
 
 
 def _own_part(logs: Sequence[Log], job: JobState, deaths: Sequence[Death]) -> Sequence[Log]:
-    """A Python command that died of its own exception had outlived those of its children."""
+    """Leaves out the children's exceptions if the command outlived them, and died of its own."""
     root = next((rank for rank in job.ranks if job.solo and rank.pid == job.root), None)
     died = any(death.pid == job.root and (death.code or 0) > 0 for death in deaths)
     if not died or root is None or not root.executable.startswith("python") or not logs:

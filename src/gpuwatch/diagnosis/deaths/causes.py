@@ -21,14 +21,14 @@ from gpuwatch.model.kinds import Kind
 from gpuwatch.model.logs import FailedTest, Sign, Standstill, times_of
 from gpuwatch.model.messages import GPU_TROUBLE
 
-_ECHOES = ("shell", "wrapper", "srun", "scheduler")  # they give the end of a whole command
+_ECHOES = ("shell", "wrapper", "srun", "scheduler")  # these only repeat how the whole command ended
 
 
 def diagnose_deaths(aftermath: Aftermath) -> list[DeathVerdict]:
     """The verdicts on one job, the root cause first."""
     found = _verdicts(aftermath)
     bare_exit = not found or found[0].cause is DeathCause.UNEXPLAINED_EXIT
-    # A watched command that only exits with an error has said so itself.
+    # A watched command that only exits with an error code needs no incident: its user can see that.
     if bare_exit and not aftermath.watched and (error := doubts.last_error(aftermath)):
         aftermath.failures.append(error)
         found = _verdicts(aftermath)
@@ -46,7 +46,7 @@ def _verdicts(aftermath: Aftermath) -> list[DeathVerdict]:
         found.insert(len(found) if early else 0, _mismatch(aftermath, disagreed))
     if not found and (waited := find_timeout(aftermath) or _other_wait(aftermath)):
         found = [waited]
-    # What happened inside a failed test is its reason, and no second incident.
+    # An error inside a failed test is the reason for that failure, and no second incident.
     names = {t.test: t.name or t.test for log in aftermath.logs for t in log.of(FailedTest)}
     found = [replace(v, test=names.get(test := v.test or v.sign.test, test)) for v in found]
     explained = {verdict.test for verdict in found}
@@ -62,7 +62,7 @@ def _causes(aftermath: Aftermath) -> list[Failure]:
     waiting += [(f.sign, f.rank) for f in aftermath.in_role("timeout", "startup", "mismatch")]
     victims = [(f.sign, f.rank) for f in aftermath.in_role("peer")]
     spoken = [f for f in own if not f.silent and not _is_bare_abort(f)]
-    # Each process, and each file for those that have no name, counts from its first trouble.
+    # Each process is ordered by its first error. Errors with no known process are ordered by file.
     began: dict[tuple[str, int | None], int] = {}
     for sign, rank in (
         *waiting,
@@ -94,7 +94,8 @@ def _causes(aftermath: Aftermath) -> list[Failure]:
         return start < failure.sign.line and not again and not nameless_peer
 
     causes = [failure for failure in own if not follows(failure)]
-    # NCCL reports a peer's end in many words, so its errors yield to any other cause.
+    # When a peer dies, NCCL reports one of many network errors, so any other cause comes before
+    # those.
     causes = [failure for failure in causes if "NCCL error" not in failure.message] or causes
     several = len({failure.sign.file for failure in causes} - {""}) > 1
     # Lines are in order within a file. Between files, only their times can tell.
@@ -112,7 +113,11 @@ def _causes(aftermath: Aftermath) -> list[Failure]:
 
 
 def _was_seen_first(failure: Failure) -> bool:
-    """By the watch, and of a signal. A rank that raises need not be the first to finish exiting."""
+    """Whether the watch saw this process die of a signal before the others.
+
+    The order of ordinary exits says nothing, as a rank that raises need not be the first to finish
+    exiting.
+    """
     return failure.first and failure.death is not None and not failure.raised
 
 
@@ -128,13 +133,20 @@ def _is_bare_abort(failure: Failure) -> bool:
 
 
 def _nameless_gpu_errors(failures: Sequence[Failure]) -> set[str]:
-    """A GPU's error stays, so NCCL's watchdog meets the one that Python raised, and aborts."""
+    """Finds GPU errors that name no process.
+
+    Such an error persists, so NCCL's watchdog meets the one that Python has already raised, and
+    aborts.
+    """
     nameless = (f.message for f in failures if f.raised and f.rank is None)
     return {message[:60] for message in nameless if GPU_TROUBLE.match(message)}
 
 
 def _may_have_waited(failure: Failure, aftermath: Aftermath) -> bool:
-    """NCCL's watchdog aborts a rank that only waited, and its words may be in another file."""
+    """Whether the rank may only have waited.
+
+    NCCL's watchdog aborts such a rank, and its message may be in another file.
+    """
     unwatched = failure.silent and failure.death is None
     return unwatched and _is_bare_abort(failure) and aftermath.world_size != 1
 
@@ -193,7 +205,7 @@ def _timers(timers: Sequence[Standstill]) -> DeathVerdict:
 
 
 def _last_resorts(aftermath: Aftermath) -> list[DeathVerdict]:
-    """No process gave a cause of its own."""
+    """What can still be said when no process gave a cause of its own."""
     if slurm := next(
         (s for s in aftermath.exits if s.form == "slurm" and not s.out_of_memory), None
     ):

@@ -15,7 +15,10 @@ from gpuwatch.model.jobs import Death, JobState
 def command_failures(
     job: JobState, now: float, reported: Set[int]
 ) -> Iterator[tuple[int, DeathVerdict, Aftermath]]:
-    """Each crash below it, else the reason that it failed itself, unless its pid is `reported`."""
+    """Each crash among the command's descendants, or else why the command itself failed.
+
+    A pid in `reported` is left out.
+    """
     deaths = job.all_deaths
     if grave := [death for death in deaths if death.is_crash or death.out_of_memory]:
         fresh = [d for d in grave if d.pid not in reported and not _follows(d, grave)]
@@ -27,7 +30,8 @@ def command_failures(
         return
     root = next((death for death in deaths if death.pid == job.root), None)
     if root is not None and root.code == 0:
-        # A launcher that ignores its ranks' failures, in a job too short to have been found.
+        # This covers a launcher that ignores its ranks' failures, in a job that ended before it was
+        # found.
         root = next((d for d in deaths if d.collectives and (d.code or 0) > 0), root)
     if (
         root is None
@@ -38,7 +42,7 @@ def command_failures(
         return
     aftermath = Aftermath.of(job, _led_to(root, deaths), now)
     for verdict in diagnose_deaths(aftermath)[:1]:
-        # A command that only exits with an error, as a failed check does, has said so itself.
+        # A command that only exits with an error code, as a failed check does, needs no incident.
         if verdict.cause is not DeathCause.UNEXPLAINED_EXIT or _is_logged(verdict):
             yield root.pid, verdict, aftermath
 

@@ -14,7 +14,7 @@ _LAST_WORDS = 3  # lines from the end, in which even a mild complaint counts
 
 
 def unexplained(aftermath: Aftermath) -> list[Suspect]:
-    """The most telling, in the order of their lines."""
+    """The most telling of the errors that no rule explains, in the order of their lines."""
     found = [each for log in aftermath.logs for each in (*_set_aside(log), *_at_the_end(log))]
     if _was_called_off(aftermath):
         # An interrupt explains the errors around it, but not those of whatever ran next.
@@ -27,7 +27,10 @@ def unexplained(aftermath: Aftermath) -> list[Suspect]:
 
 
 def _was_called_off(aftermath: Aftermath) -> bool:
-    """By a person. A bare SIGTERM may as well be an eviction or a time limit."""
+    """Whether a person stopped the job.
+
+    A bare SIGTERM may as well be an eviction or a time limit.
+    """
     interrupts = (f"{f.error}: {f.message}" for f in aftermath.in_role("interrupt"))
     by_hand = any("KeyboardInterrupt" in text or text.endswith("signal: 2") for text in interrupts)
     return by_hand or any(log.marked(Landmark.CANCELLED) for log in aftermath.logs)

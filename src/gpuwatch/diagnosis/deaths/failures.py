@@ -23,7 +23,7 @@ def _from(sign: Sign) -> Failure:
 
 
 def gather(logs: Sequence[Log], observed: Sequence[Observed] = ()) -> list[Failure]:
-    """In the order of the files and their lines. Deaths that no log tells of come last."""
+    """One failure for each process, in the order of files and lines. Deaths in no log come last."""
     exits = [*observed, *(sign for log in logs for sign in log.of(Exit))]
     faults = _merged([sign for log in logs for sign in log.of(Fault)])
     fatal = _fatal(logs, bool(faults), exits, watched=bool(observed))
@@ -119,7 +119,7 @@ def _fatal(
     failed = roles & {"peer", "relay", "timeout"} or any(sign.code > 0 for sign in exits)
     signalled = any(sign.code < 0 and sign.code != -signal.SIGTERM for sign in exits)
     if failed and not crashed and not signalled and "own" not in roles:
-        # Something failed, and nothing else explains it.
+        # Something failed and nothing else explains it, so a traceback that was only logged counts.
         silent = [raised for raised in doubtful if not raised.doubtful]
         fatal += silent[-_RECENT:] or ([] if "timeout" in roles else doubtful[-1:])
     return fatal
@@ -143,7 +143,10 @@ def from_exception(raised: Raised) -> Failure:
 
 
 def _as_the_worker_told_it(failure: Failure, logs: Sequence[Log]) -> Failure:
-    """A DataLoader gives only the status of a worker that raised outside its data set."""
+    """Prefers a worker's own traceback.
+
+    A DataLoader gives only the exit status of a worker that raised outside its data set.
+    """
     if "dataloader" not in failure.forms or failure.code != 1:
         return failure
     earlier = (r for log in logs for r in log.of(Raised) if _from(r).before(failure))
@@ -253,12 +256,15 @@ def _claim(nameless: list[Failure], sign: Exit, errors: int) -> Failure | None:
 
 
 def _is_a_victims_traceback(failure: Failure) -> bool:
-    """One that breaks off is that of a rank which its launcher ended as it wrote."""
+    """Whether a traceback breaks off, as it does when a launcher ends the rank while it writes."""
     return failure.raised and (failure.role == "peer" or not failure.error)
 
 
 def _is_the_command(sign: Exit) -> bool:
-    """It may well be a launcher, whose error only relays that of a process below it."""
+    """Whether the process is the watched command.
+
+    That may be a launcher, whose error only relays that of a process below it.
+    """
     return sign.form == "observed" and sign.rank is None
 
 

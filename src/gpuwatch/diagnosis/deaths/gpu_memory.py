@@ -106,7 +106,8 @@ def _shortage(oom: OutOfMemory, *, own_ranks: bool) -> Shortage:
         Shortage.OUTSIDE_TORCH: 0.0 if capped else oom.outside - _CONTEXT,
     }
     shortage = max(wasted, key=wasted.__getitem__)
-    # A context for each rank is little, but it is a plain mistake.
+    # A CUDA context for each rank takes little memory, but it is a plain mistake, so it is always
+    # told.
     notable = wasted[shortage] >= _NOTABLE * oom.total or shortage is Shortage.OWN_RANKS
     if notable and oom.asked <= oom.free + wasted[shortage]:
         return shortage
@@ -120,7 +121,10 @@ def _neighbours(
     own: Set[int | None],
     holders: Sequence[Holder],
 ) -> list[Holder]:
-    """Where the message lists none, they are those of the one GPU whose figures fit it."""
+    """The other processes on the GPU.
+
+    If the message lists none, they are taken from the one GPU whose figures fit the message.
+    """
     known = {each.pid: each for each in sorted(holders, key=lambda each: each.held_bytes)}
     found = [
         known.get(pid, Holder(pid, gpu, 0))._replace(held_bytes=round(held))

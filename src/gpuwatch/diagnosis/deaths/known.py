@@ -20,7 +20,11 @@ _PROVED = (Kind.COLLECTIVE_MISMATCH, Kind.DEADLOCK)
 
 
 def with_known(verdicts: Sequence[DeathVerdict], aftermath: Aftermath) -> list[DeathVerdict]:
-    """Each verdict may have an entry for its own error, and the first for a line elsewhere."""
+    """Adds what the table of known failures says.
+
+    Each verdict may match by its own error, and the first verdict also by a line elsewhere in the
+    log.
+    """
     standing = [
         noted
         for log in aftermath.logs
@@ -46,7 +50,7 @@ def with_known(verdicts: Sequence[DeathVerdict], aftermath: Aftermath) -> list[D
 
 
 def _is_in_a_traceback(noted: Noted, log: Log) -> bool:
-    """Then the rules for tracebacks have said whether it matters."""
+    """Whether the line is part of a traceback. If so, the rules for tracebacks have judged it."""
     return any(isinstance(s, Raised) and s.end == noted.line for s in log.signs[-512:])
 
 
@@ -91,7 +95,7 @@ def _could_end_a_job(noted: Noted) -> bool:
 
 
 def _own_entry(failure: Failure, standing: Sequence[Noted]) -> Noted | None:
-    """For its error's message, or for one of the lines of detail that follow that."""
+    """The table's entry for the error's message, or for a line of detail that follows it."""
     sign = failure.sign
     end = sign.end if isinstance(sign, Raised) else sign.line
     if failure.message and (found := recognise(f"{failure.error}: {failure.message}")):
@@ -115,7 +119,7 @@ def _explains(noted: Noted, error: str) -> bool:
 
 
 def _is_vague(verdict: DeathVerdict, lead: Failure | None) -> bool:
-    """Any cause would look like this."""
+    """Whether the verdict says so little that any cause could be behind it."""
     if verdict.cause is DeathCause.FAILED_TEST or verdict.severity != "critical":
         return False
     if verdict.cause is not DeathCause.OWN_FAILURE or lead is None or lead.role != "own":

@@ -22,7 +22,10 @@ _TRACER_PATIENCE = 20.0  # seconds, after which the tracer is taken to be gone
 
 
 def unsettled(job: JobState, now: float) -> bool:
-    """A verdict now could name a consequence, or lack a stack that is on its way."""
+    """Whether it is too early to judge.
+
+    A verdict now could name a consequence, or lack a stack that is on its way.
+    """
     abnormal = [death for death in job.all_deaths if death.code != 0]
     if any(death.capturing for death in abnormal):
         return True
@@ -60,7 +63,7 @@ def _has_error(job: JobState, role: Role) -> bool:
 
 
 def rank_deaths(job: JobState) -> list[Death]:
-    """Those that are a distributed job's failure, the first to fail first."""
+    """The deaths that make a distributed job a failure, the first to fail first."""
     ranks = {rank.pid for rank in job.ranks}
     own = (d for d in job.all_deaths if d.pid in ranks or d.is_crash or d.out_of_memory or d.missed)
     # A server's engine that fails kills its workers on its way out.
@@ -70,7 +73,8 @@ def rank_deaths(job: JobState) -> list[Death]:
         for d in own
         if d.code != -signal.SIGKILL or d.at < failed_at - SHUTDOWN or d.out_of_memory
     )
-    # A large process can take a while to leave, and nobody faults because a peer has gone.
+    # A large process can take a while to exit, so order of exit misleads. A segfault is never
+    # caused by a peer's end, so it comes first.
     found = sorted(
         (death for death in own if _is_abnormal(death, job)),
         key=lambda d: d.at - 2 * (d.out_of_memory or -(d.code or 0) in HARDWARE_SIGNALS),
@@ -87,7 +91,7 @@ def _is_abnormal(death: Death, job: JobState) -> bool:
         waiting = not job.bare and any(rank.call for rank in job.live)
         return waiting or (lone and _died_of_an_exception(job, surely=True))
     if death.code > 0 and lone:
-        # A server or a notebook's kernel does not exit with an error in the course of things.
+        # A server or a notebook's kernel never exits with an error in normal use.
         served = any(rank.has_served for rank in job.ranks if rank.pid == death.pid)
         return served or death.left_at is not None or _died_of_an_exception(job, surely=False)
     return death.code != 0 and not job.bare
@@ -106,7 +110,10 @@ def _died_of_an_exception(job: JobState, *, surely: bool) -> bool:
 
 
 def has_given_up(job: JobState) -> bool:
-    """A server whose engine has failed ends all its parts in good order, and may exit with 0."""
+    """Whether a server has shut down because its engine failed.
+
+    It then ends all its parts in good order, and may exit with 0.
+    """
     serves = any(each.has_served for each in job.ranks) or bool(job.parents)
     errors = (r for log in job.logs if serves for r in what_led_to_the_end(log).of(Raised))
     return any(r.logged and role_of(r.error, r.message) == "relay" for r in errors)
@@ -146,7 +153,10 @@ def ending_of(job: JobState) -> Ending | None:
 
 
 def as_signs(job: JobState, deaths: Sequence[Death]) -> list[Observed]:
-    """As a launcher would have logged them. An unknown status counts as a plain failure."""
+    """The deaths in the form in which a launcher would log them.
+
+    An unknown status counts as a plain failure.
+    """
     host = job.ranks[0].host if job.ranks else None
     ranks = {rank.pid for rank in job.ranks}
     return [
@@ -154,7 +164,7 @@ def as_signs(job: JobState, deaths: Sequence[Death]) -> list[Observed]:
             form="observed",
             death=death,
             code=-signal.SIGKILL if death.evicted else 1 if death.code is None else death.code,
-            # A rank's child has that rank's variables.
+            # A rank's child inherits its RANK variable, and must not be taken for that rank.
             rank=death.rank if job.solo or death.pid in ranks else None,
             pid=death.pid,
             host=host,
@@ -209,11 +219,12 @@ def leavers(groups: Groups, failed: Death, *, lost_peer: bool) -> tuple[list[Ran
 
     def left(rank: RankState) -> bool:
         if rank.death and rank.death.code == 0:
-            # Its connections close first, so the one that lost it can be the quicker to exit.
+            # A rank that leaves closes its connections first, so the peer that loses it can finish
+            # exiting sooner.
             return -RELATED * lost_peer <= failed.at - rank.death.at < RELATED
         return lost_peer and rank.has_finished
 
     gone = list(filter(left, job.ranks if entry is None else _absent_from(groups, entry)))
-    # A leaver's last reading may predate its last calls.
+    # The last reading of a rank that has left may be older than its last calls.
     read_at = min((rank.activity[-1].at if rank.activity else 0.0 for rank in gone), default=0.0)
     return gone, entry is not None and read_at > entry.at

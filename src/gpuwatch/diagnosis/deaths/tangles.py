@@ -10,14 +10,17 @@ from gpuwatch.model.logs import Raised
 
 
 def untangled(tracebacks: Sequence[Raised]) -> Sequence[Raised]:
-    """All copies of one kind of error get the words that most have, and the fullest stack."""
+    """Repairs tracebacks that ranks wrote over each other.
+
+    All copies of one kind of error get the message that most have, and the fullest stack.
+    """
     if not any(each.mixed for each in tracebacks):
         return tracebacks
     nameless = [each for each in tracebacks if each.speaker.rank is None and each.error]
     names = sorted({_short_name(each) for each in nameless}, key=len)
 
     def kind_of(raised: Raised) -> str:
-        """Another rank's words may run into the front of an error's name."""
+        """The error's name, without any text of another rank's that has run into its front."""
         return next(name for name in names if _short_name(raised).endswith(name))
 
     alike: dict[str, list[Raised]] = defaultdict(list)

@@ -22,7 +22,7 @@ from gpuwatch.model.jobs import Evidence, JobState, RankState
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.logs import Sign, Watchdog
 
-_GAP_FROM = 3  # waiters. With fewer, a missing number may just be a line that was not kept.
+_GAP_FROM = 3  # with fewer waiting ranks than this, a missing rank may only be a line that was lost
 _COMPARED = 64
 _EVEN = ("ALLREDUCE", "BROADCAST", "REDUCE", "ALLGATHER", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
 _TRANSFERS = ("SEND", "RECV", "RECVANYSOURCE", "COALESCED")
@@ -100,7 +100,7 @@ def _by_log(
 
 
 def _entry(sign: Watchdog) -> Collective:
-    """A watchdog's line is a recorder's entry in all but form."""
+    """A watchdog's log line as a recorder's entry, which holds the same facts."""
     seq = (sign.enqueued or 0) if sign.seq is None else sign.seq
     shape = ((sign.sizes[0],),) if sign.sizes and sign.op in _EVEN else ()
     return Collective(
@@ -118,7 +118,8 @@ def _logged_state(
     """The ranks that timed out in a collective, and those that only gave their counters."""
     calls: dict[int, list[Collective]] = defaultdict(list)
     for work in works:
-        # With no group named, only ranks that it numbers as the job does are surely in one.
+        # If the line names no group, only ranks whose number in it equals their global rank are
+        # surely in the same one.
         comparable = work.group is not None or work.rank == work.group_rank
         if work.rank is not None and work.seq is not None and work.op not in _TRANSFERS:
             calls[work.rank] += [_entry(work)] if comparable else []
@@ -127,7 +128,8 @@ def _logged_state(
         awaited[entry.group] = min(entry.seq, awaited.get(entry.group, entry.seq))
     for sign in aftermath.watchdogs:
         counts = sign.rank is not None and sign.rank not in waiters and sign.enqueued is not None
-        # A counter may be that of transfers, so it shows only who has not got as far.
+        # A counter may count transfers instead of collectives, so it shows only which rank is
+        # behind.
         if counts and (entry := _entry(sign)).seq < awaited.get(sign.group or "", -1):
             calls[sign.rank or 0].append(replace(entry, done=True))
     ranks = (RankState(n, 0, "", collectives=tuple(calls[n])) for n in sorted(calls) if calls[n])

@@ -19,7 +19,10 @@ def _queued(groups: Groups, waits: Mapping[int, Wait]) -> dict[GroupKey, int]:
 
 
 def expected_later(groups: Groups, waits: Mapping[int, Wait]) -> set[int]:
-    """Who is absent from calls further down the queues, or may be: gloo lists no members."""
+    """The ranks that are, or may be, absent from later calls in the queues.
+
+    That is unsure for gloo, whose dumps list no members.
+    """
     expected: set[int] = set()
     for key, seq in _queued(groups, waits).items():
         local, _ = groups.members(key)

@@ -22,7 +22,7 @@ OWN_WAKEUPS = 3  # taking native stacks wakes a blocked thread
 
 class Clock(NamedTuple):
     now: float
-    threshold: float = 0.0  # how long this job may stand still
+    threshold: float = 0.0  # the seconds for which this job may stand still before that is reported
     must_observe: float = 0.0  # how long counters are watched before a rank is called idle
 
     @property
@@ -84,7 +84,10 @@ def busy(rank: RankState, since: float) -> bool:
 
 
 def _is_receiving(rank: RankState, samples: list[Activity]) -> bool:
-    """The kernel counts no I/O for a socket, but only traffic wakes a call that has no timeout."""
+    """Whether data keeps arriving on the socket that it waits on.
+
+    The kernel counts no I/O for a socket, but a call that has no timeout is woken only by traffic.
+    """
     first = rank.obstacle
     if first is None or first.kind is not Blocker.SOCKET or first.timed or first.stage:
         return False
@@ -96,7 +99,7 @@ def _is_receiving(rank: RankState, samples: list[Activity]) -> bool:
 
 
 def _is_in_spin(rank: RankState, samples: list[Activity]) -> bool:
-    """For half of the samples' time or more, with nothing else going on in the process."""
+    """Whether it has spun in one native call for half of that time, and done nothing else."""
     spin, first, last = spin_of(rank), samples[0], samples[-1]
     seconds = last.at - first.at
     alone = last.cpu - first.cpu < 1.2 * seconds + 0.05 and last.io - first.io <= _BUSY_IO * seconds
@@ -109,7 +112,10 @@ def spinning_since(rank: RankState) -> float | None:
 
 
 def unworked_since(rank: RankState, stretch: float) -> float:
-    """Since when no `stretch` of seconds has seen it busy; -inf if none that was watched has."""
+    """The time since which it has not been busy, judged in periods of `stretch` seconds.
+
+    It is -inf if it has never been seen busy.
+    """
     if (spun := spinning_since(rank)) is not None:
         return spun
     samples = rank.activity
@@ -125,7 +131,11 @@ def unworked_since(rank: RankState, stretch: float) -> float:
 
 
 def _only_spins(rank: RankState, since: float) -> bool:
-    """CUDA spins while the host waits for the GPU, and NCCL until its peers have left too."""
+    """Whether its CPU use is only a busy wait.
+
+    CUDA spins while the host waits for the GPU, and NCCL's teardown spins until the peers have left
+    too.
+    """
     leaving = rank.call is not None and rank.call.op == "destroy_process_group"
     return bool(rank.awaits_gpu or leaving) and _has_been_frozen(rank, since)
 
@@ -147,7 +157,7 @@ def held_by_gpu(rank: RankState) -> tuple[float, Certainty]:
     """Since when it has waited for its GPU, and how sure it is that this is no long kernel."""
     if rank.gpu_mode != "spins":
         return max(frozen_since(rank) or 0.0, still_since(rank) or 0.0), Certainty.COULD_BE_WORK
-    # A program with no Python shows no place, so it may be moving.
+    # A program with no Python has no frames to compare, so it may be moving.
     sure = bool(rank.frames) and not draws_much(rank.gpu)
     since = max(rank.gpu_mode_since or 0.0, still_since(rank) or math.inf)
     return since, Certainty.SUSPECTED if sure else Certainty.COULD_BE_WORK
@@ -161,7 +171,10 @@ def working(rank: RankState, since: float) -> bool:
 
 
 def gpu_worked(rank: RankState, since: float) -> bool:
-    """Within the later half of the time, as a reading lags and work may have just ended."""
+    """Whether its GPU worked in the later half of the period.
+
+    An earlier reading does not count, as readings lag and the work may have just ended.
+    """
     latest = rank.activity[-1].at if rank.activity else since
     return rank.gpu_worked_at is not None and rank.gpu_worked_at > (since + latest) / 2
 
@@ -174,19 +187,26 @@ def only_loops(rank: RankState, since: float) -> bool:
 
 
 def sleeps_in_backward(rank: RankState) -> bool:
-    """That is DDP's wait, whatever the process's other threads and children are doing."""
+    """Whether it is asleep in backward().
+
+    That is where DDP waits for its peers, whatever the process's other threads and children are
+    doing.
+    """
     innermost = rank.frames[0].function if rank.frames else None
     return rank.state == "sleeping" and innermost == "_engine_run_backward"
 
 
 def may_be_spinning(rank: RankState, clock: Clock) -> bool:
-    """It has left no trace so far, but for too short a time to tell."""
+    """Whether it looks like a spin, but has been watched for too short a time to be sure."""
     spin = spin_of(rank)
     return spin is not None and (spin.age or 0.0) < clock.must_observe
 
 
 def _transferring(rank: RankState, since: float) -> bool:
-    """gloo's threads are moving data. NCCL's spin either way, so this is not asked of them."""
+    """Whether gloo's threads are moving data.
+
+    NCCL's threads always spin, so this can't be told for them.
+    """
     if not (seconds := observed(rank, since)):
         return False
     samples = window(rank, since)

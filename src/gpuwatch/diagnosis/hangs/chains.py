@@ -22,7 +22,7 @@ def firm(process: RankState) -> Sequence[Obstacle]:
 
 
 def own(process: RankState) -> Sequence[Obstacle]:
-    """The links at which a thread, a task or a child of its own waits."""
+    """The links at which the process itself waits, or one of its threads, tasks or children."""
     return _up_to(process, lambda x: x.kind in WITHIN_PROGRAM or x.kind is Blocker.SIGNAL)
 
 
@@ -62,7 +62,11 @@ def shows_a_fault(process: RankState) -> bool:
 
 
 def spin_of(process: RankState) -> Obstacle | None:
-    """A call that only stirs its stack counts where it keeps a thread, or the exit, waiting."""
+    """The process's spin, if it has one.
+
+    A native call whose stack keeps changing may be work, so it counts only if it keeps another
+    thread, or the exit, waiting.
+    """
     spin = next(reversed(own(process)), None) if process.obstacles else None
     if spin is None or spin.kind is not Blocker.SPIN or process.awaits_gpu is not False:
         return None

@@ -31,7 +31,10 @@ def lacking(rank: RankState, job: JobState) -> list[tuple[str, int]]:
 
 
 def behind(job: JobState) -> list[RankState]:
-    """A rank that is also ahead somewhere is waiting there, and so is not to blame."""
+    """The ranks that are behind in some operation.
+
+    One that is also ahead in another is waiting there, and so is not to blame.
+    """
     extremes = _extremes(job)
 
     def is_to_blame(own: dict[tuple[int, str], int]) -> bool:

@@ -49,7 +49,10 @@ def _cycles(job: JobState, waits: Mapping[int, Wait]) -> list[set[int]]:
 
 
 def _all_blocked_in_transfers(job: JobState, waits: Mapping[int, Wait]) -> bool:
-    """irecv's peer is unknown, but when every rank is blocked nobody is left to send."""
+    """Whether every rank is blocked in a transfer.
+
+    Then nobody is left to send, although the peer of an irecv is unknown.
+    """
     unknown = [wait for wait in waits.values() if not wait.exact]
     return (
         len(waits) == len(job.ranks) == job.world_size
@@ -61,7 +64,10 @@ def _all_blocked_in_transfers(job: JobState, waits: Mapping[int, Wait]) -> bool:
 
 
 def _certainty(groups: Groups, waits: Mapping[int, Wait], cycle: set[int]) -> Certainty:
-    """A GPU may just be busy with earlier work, unless the order of the launches forbids it."""
+    """How sure a cycle is.
+
+    A GPU may just be busy with earlier work, unless the order of the launches forbids any progress.
+    """
     if all(waits[index].launch is None for index in cycle):
         return Certainty.PROVED
 
@@ -72,7 +78,8 @@ def _certainty(groups: Groups, waits: Mapping[int, Wait], cycle: set[int]) -> Ce
     def in_collective(key: GroupKey, seq: int) -> frozenset[int]:
         return held_back(collective_needs(groups, key, seq))
 
-    firm, sure = {}, {}  # whom each needs, and of those whom NCCL's buffers can't stand in for
+    # The ranks that each one needs, and of those the ones that it needs even if a send is buffered.
+    firm, sure = {}, {}
     for index in cycle:
         if (launch := waits[index].launch) is None:
             firm[index] = sure[index] = held_back(map(Need, waits[index].on))
@@ -88,11 +95,15 @@ def _certainty(groups: Groups, waits: Mapping[int, Wait], cycle: set[int]) -> Ce
 
 
 def _of_host(rank: RankState, wait: Wait) -> Certainty:
-    """An asynchronous call of gloo's holds a rank back only while the rank waits for it."""
+    """How sure it is that the rank's host is held.
+
+    An asynchronous gloo call holds a rank back only while the rank waits for it.
+    """
     if wait.entry is None or wait.launch:
         return Certainty.PROVED
     if rank.state == "disk-sleep" or (rank.call and rank.activity and rank.activity[-1].runnable):
-        return Certainty.COULD_BE_WORK  # it may still be making the call, and lack a page or a core
+        # It may still be making the call, and be held up by a page fault or a busy core.
+        return Certainty.COULD_BE_WORK
     if rank.call or activity.sleeps_in_backward(rank):
         return Certainty.PROVED
     if rank.obstacle is None:
@@ -103,7 +114,10 @@ def _of_host(rank: RankState, wait: Wait) -> Certainty:
 
 
 def _of_locks(job: JobState, waits: Mapping[int, Wait], cycle: set[int]) -> Certainty:
-    """A lock is a whole process's, so another of its threads may yet release it."""
+    """How sure a cycle through locks is.
+
+    A lock belongs to a whole process, so another of its threads may yet release it.
+    """
     for wait in (waits[index] for index in cycle):
         if wait.obstacle is not None:
             others = (thread for index in wait.on for thread in job.ranks[index].threads[1:])

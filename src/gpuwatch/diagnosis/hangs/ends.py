@@ -23,10 +23,11 @@ _SHARED = (
 
 
 def judge(last: Sequence[RankState], wait: Wait | None, clock: Clock) -> Reason | None:
-    """Of the processes that `wait` leads to. None while it is too early to tell.
+    """Why the processes that `wait` leads to stand still.
 
-    The surest end is named. Unless it shows a fault, it may be waiting for one of the others by
-    means that can't be seen, so the least sure end sets the pace.
+    None while it is too early to tell. The one that is most surely stuck is named. Unless it shows
+    a fault, it may be waiting for one of the others in a way that can't be seen, so the least sure
+    of them decides how soon to warn.
     """
     found = [_end_of(process, clock) for process in last]
     ends = sorted(filter(None, found), key=lambda end: (end.certainty, not shows_a_fault(end)))
@@ -106,14 +107,20 @@ def works_elsewhere(process: RankState) -> bool:
 
 
 def _may_only_spin(process: RankState, clock: Clock) -> bool:
-    """At first sight, a host that spins or waits for its GPU looks like one that works."""
+    """Whether its CPU use may be a busy wait.
+
+    At first sight, a host that spins or waits for its GPU looks like one that works.
+    """
     young = activity.observed(process, -math.inf) < SETTLED
     unsure = (process.on_gpu and young) or activity.may_be_spinning(process, clock)
     return unsure and not activity.moved(process, clock.window)
 
 
 def _as_told(process: RankState) -> RankState:
-    """Without links that say nothing, and with the thread first that a spinning GPU holds."""
+    """The process as the verdict describes it.
+
+    Links that say nothing are left out, and the thread that a spinning GPU holds up comes first.
+    """
     links, threads = process.obstacles, process.threads
     if chains.spin_of(process) is None:
         links = tuple(link for link in links if link.kind is not Blocker.SPIN)
@@ -139,7 +146,9 @@ def quiet_since(end: Reason, clock: Clock) -> float:
 
 
 def with_other_hosts(reason: Reason, job: JobState) -> Reason:
-    """It is unseen if a healthy rank that is out of view would explain all that is seen here."""
+    """Marks the wait as unseen if a healthy rank on another host would explain all that is seen
+    here.
+    """
     exempt = reason.certainty is Certainty.PROVED or reason.kind in (
         Kind.COLLECTIVE_MISMATCH,
         Kind.DEADLOCK,
@@ -150,8 +159,8 @@ def with_other_hosts(reason: Reason, job: JobState) -> Reason:
         or not all(map(_may_await_a_peer, reason.ranks))
     ):
         return reason
-    # A rank that does not come to a rendezvous on loopback never started. It may be out of view
-    # all the same, if a launcher gave each rank a `gpuwatch run` of its own.
+    # If the rendezvous is on loopback, a missing rank can't be on another host, so it never
+    # started. It may still be out of view if a launcher gave each rank a `gpuwatch run` of its own.
     starting, origin = reason.wait is not None and reason.wait.is_starting, job.origin
     apart = job.root is not None and bool(origin.run or origin.slurm_job)
     apart |= origin.in_a_pod or any(rank.pod for rank in job.ranks)

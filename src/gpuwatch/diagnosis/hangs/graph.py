@@ -23,7 +23,11 @@ _INFERRED = (replies, children, teardown, store, gpu, backward, same_place)
 
 
 class Graph(NamedTuple):
-    """Its nodes are indexes in `job.processes`. Each node's obstacles continue it."""
+    """Who waits for whom.
+
+    Its nodes are indexes in `job.processes`; within a process, the wait goes on along that
+    process's obstacles.
+    """
 
     groups: Groups
     seen: Mapping[int, Wait]  # the waits that name a call or a holder
@@ -64,7 +68,8 @@ def reachable(waits: Mapping[int, Wait], start: Mapping[int, Wait]) -> dict[int,
 
 def ends(waits: Mapping[int, Wait]) -> list[set[int]]:
     """Where the waits lead: single ranks that wait for nobody, and cycles with no way out."""
-    # Each set of awaited ranks is a node of its own, so a crowd that waits for a crowd is cheap.
+    # Each set of awaited ranks is a node of its own, so N ranks that wait for M others take N + M
+    # edges and not N * M.
     forward: dict[Hashable, Iterable[Hashable]] = {}
     for index, wait in waits.items():
         forward[index] = (wait.on,) if wait.on else ()
@@ -74,7 +79,8 @@ def ends(waits: Mapping[int, Wait]) -> list[set[int]]:
     for node, targets in forward.items():
         for target in targets:
             reverse[target].append(node)
-    # Flooding backwards, the last start that was needed can reach no other end than its own.
+    # As in Kosaraju's algorithm, the last node from which a backward search had to start lies in a
+    # part of the graph that has no way out.
     seen: set[Hashable] = set()
     starts = [node for node in (*forward, *reverse) if _flood(reverse, node, seen)]
     seen.clear()

@@ -80,9 +80,10 @@ class Groups:
 
 
 def _drop_earlier_incarnations(by_rank: dict[int, list[Collective]]) -> None:
-    """A group that is made again keeps its name and restarts at 1, on one rank before another.
+    """Drops entries of a group that has since been destroyed and made again.
 
-    A rank that had finished everything before a peer began is still showing the old group.
+    The new group keeps the name and counts from 1, and ranks make it at different moments. A rank
+    that had finished everything before a peer began is still showing the old group.
     """
     starts = [entries[0].at for entries in by_rank.values() if entries[0].seq == 1]
     began = max(starts, default=None)

@@ -13,12 +13,16 @@ from gpuwatch.model.jobs import JobState
 _STEP_MARGIN = 2.0  # times the job's own slow steps
 _RESUMED_MARGIN = 1.5  # times the longest wait that ended at the same place
 _REMEMBERED, _MOST_PLACES = 86400.0, 1024  # seconds, and how many
-_SERVING = 12  # times stall_after of unbroken work, after which it no longer counts as a server
+# A job that works for so many times stall_after with no pause is no longer taken for a server.
+_SERVING = 12
 _SLACK = 0.5  # seconds between a sample and its diagnosis
 
 
 def earned_wait(pause: float, resumed_after: float, calls: Iterable[Collective]) -> float:
-    """What the job's own past excuses, up to half of the calls' timeout."""
+    """The longest wait that is normal for this job, going by its past.
+
+    It is at most half of the calls' timeout.
+    """
     learnt = max(_STEP_MARGIN * pause, _RESUMED_MARGIN * resumed_after)
     return min([learnt, *(call.timeout / 2 for call in calls if call.timeout)])
 
@@ -48,7 +52,7 @@ class Habits:
 
     @property
     def has_come_back(self) -> bool:
-        """From the place at which it now waits."""
+        """Whether it has waited at this place before, and then gone on."""
         return self._waiting is not None and self._waiting.place in self._resumed
 
     def threshold(
@@ -61,14 +65,15 @@ class Habits:
             self._learn(job, last, least)
         self._waiting = None
         if not began or any(rank.state == "stopped" for rank in job.ranks):
-            return least  # no step of a healthy job has a stopped rank
+            return least  # a stopped rank is never normal, whatever the job's habits
         self._resumed = {k: v for k, v in self._resumed.items() if v[1] > now - _REMEMBERED}
         place, oldest = (
             frozenset(rank.line() for rank in job.ranks),
             min(began, key=began.__getitem__),
         )
         self._waiting = _Waiting(oldest, place, began[oldest], now)
-        # A server's long pauses are its rests, which excuse no wait in the middle of a request.
+        # A server's long pauses were waits for requests, so they say nothing about a wait in the
+        # middle of one.
         pause = (
             0.0
             if job.was_idle

@@ -12,7 +12,7 @@ from gpuwatch.model.hangs import Basis, Cause, Certainty, HangVerdict, Reason, W
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.kinds import Kind
 
-_LATE = 1.5  # seconds that the vote is held open for members that have not arrived
+_LATE = 1.5  # seconds to wait for the remaining ranks' calls before the minority is named
 _CALL = operator.attrgetter("seq", "op", "inputs", "outputs", "dtypes")
 
 
@@ -50,7 +50,7 @@ def _disagreements(
 
 
 def _odd_ones(groups: Groups, calls: dict[int, Collective]) -> list[int]:
-    """Everyone outside the largest camp; nobody if there is a tie for largest."""
+    """The ranks outside the largest set that agree. It is empty if there is a tie for largest."""
     camps = defaultdict(list)
     for index, entry in calls.items():
         camps[signature(entry)].append(index)
@@ -69,7 +69,9 @@ def _odd_ones(groups: Groups, calls: dict[int, Collective]) -> list[int]:
 
 
 def _break_tie(groups: Groups, calls: dict[int, Collective]) -> tuple[list[int], Basis]:
-    """Those who are cleaning up after an exception, or else all but the camp that kept going."""
+    """The culprits in a tie: the ranks that are cleaning up after an exception, or else all but
+    those that kept to the job's pattern.
+    """
     ranks = groups.job.ranks
     failed = [i for i in calls if (thrown := ranks[i].thrown) and thrown.in_cleanup]
     if 0 < len(failed) < len(calls):
@@ -146,7 +148,10 @@ def passed_too_little(groups: Groups, aborted: RankState, now: float) -> HangVer
 
 
 def with_uneven_groups(reason: Reason, job: JobState) -> Reason:
-    """torch names groups by counting them, so a rank that makes one more is out of step."""
+    """Finds ranks that have made different groups.
+
+    torch names groups by counting them, so a rank that makes one more is out of step from then on.
+    """
     if reason.kind not in (Kind.STARTUP_HANG, Kind.DEADLOCK) or reason.cause is Cause.BLOCKED:
         return reason
     making = {rank.call.makes for rank in job.live if rank.call and rank.call.makes}

@@ -11,10 +11,10 @@ from gpuwatch.model.streams import Launch
 
 
 class Need(NamedTuple):
-    """A peer's part that has not finished."""
+    """Something that a peer must finish before this rank's launch can."""
 
     peer: int  # an index in job.ranks
-    lane: Hashable = None  # on the peer; None for something that its host must do
+    lane: Hashable = None  # the peer's communicator; None if it is the peer's host that must act
     position: int | None = None  # in the peer's queue; None if it has not been enqueued
     sure: bool = True  # False if a buffer may hold the data, so that the peer is not needed
 
@@ -39,7 +39,7 @@ def peer_of(groups: Groups, transfer: Collective) -> int | None:
 
 
 def transfer_needs(groups: Groups, index: int, launch: Launch) -> Iterator[Need]:
-    """Of the peers that are in view."""
+    """What a transfer needs of those of its peers that are on this host."""
     for transfer in launch.transfers:
         if (match := _match_for(groups, index, transfer)) is None:
             continue
@@ -69,7 +69,10 @@ def out_of_action(rank: RankState) -> bool:
 
 
 class _Match(NamedTuple):
-    """The nth receive on a connection takes the nth send, which may have finished long before."""
+    """Pairs a transfer with its other side.
+
+    The nth receive on a connection takes the nth send, which may have finished long before.
+    """
 
     peer: int
     own_place: int  # in the group

@@ -71,7 +71,11 @@ def branches(ranks: Sequence[RankState], calls: Mapping[int, Collective]) -> lis
 
 
 def _stack(rank: RankState, call: Collective) -> tuple[Frame, ...]:
-    """C++ leaves no frames in an entry, but on gloo the rank has not yet gone on from it."""
+    """The stack of a call.
+
+    One that was made from C++ has no frames in its entry, but on gloo the rank is still inside it,
+    so its present stack serves.
+    """
     return call.frames or (() if call.done or call.on_gpu or rank.death else rank.frames)
 
 

@@ -26,12 +26,15 @@ _NEAR_TIMEOUT = 0.1  # of the timeout. From then on any wait is critical.
 
 
 def lowered(reason: Reason) -> Reason:
-    """The most that a guess may do: it lowers a suspicion by one step, and never a proof."""
+    """Lowers a suspicion by one step, and leaves a proof alone. No guess may do more than this."""
     return reason.unless_work(reason.certainty is Certainty.SUSPECTED)
 
 
 def timed(waits: Mapping[int, Wait]) -> dict[int, Collective]:
-    """The waits that a timeout will end. One that later work got past may not be in flight."""
+    """The waits that a timeout will end.
+
+    A call that later work has got past may not be in flight, and is left out.
+    """
     return {
         index: wait.entry
         for index, wait in waits.items()
@@ -47,7 +50,7 @@ def verdict_on(
     left, timeout = min(((at + t - clock.now, t) for at, t in ends), default=(None, 0.0))
     warn, escalate = _LADDER[reason.certainty]
     warn_after = max(clock.threshold, warn * stall_after) if warn > 1 else clock.threshold
-    lasted = max(waited, clock.threshold)  # by the time that it is found
+    lasted = max(waited, clock.threshold)  # no wait is found before the threshold has passed
     severity: Severity = "warning" if lasted >= warn_after else "info"
     if lasted >= escalate * warn_after or (left is not None and left < _NEAR_TIMEOUT * timeout):
         severity = "critical"
@@ -63,7 +66,10 @@ def verdict_on(
 
 
 def as_timeout(verdict: HangVerdict, timeout: float | None, *, warned: bool = False) -> HangVerdict:
-    """A deadlock, and a hang that was known before, keep their kinds."""
+    """The verdict on a job that has timed out.
+
+    A deadlock, and a hang that was known before, keep their kinds.
+    """
     keeps_kind = warned or verdict.kind is Kind.DEADLOCK
     kind = verdict.kind if keeps_kind else Kind.COLLECTIVE_TIMEOUT
     return replace(verdict, kind=kind, timed_out=True, timeout=timeout, unseen=False)

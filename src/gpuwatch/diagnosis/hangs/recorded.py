@@ -29,7 +29,7 @@ def long_after(job: JobState) -> float:
 
 
 def diagnose_dumps(job: JobState, *, timed_out: bool = False) -> HangVerdict | NoVerdict:
-    """`timed_out` is on a log's evidence."""
+    """The verdict on a job's dumps. `timed_out` says that a log shows a timeout."""
     now, groups = long_after(job), Groups(job)
     if mismatch := find_mismatch(groups, now):
         return mismatch

@@ -12,7 +12,10 @@ _CLOSED = (Blocker.MUTEX, Blocker.GIL, Blocker.FILE, Blocker.FILE_LOCK, Blocker.
 
 
 def trains(job: JobState) -> bool:
-    """A trainer takes no requests. DDP reduces its gradients from C++, which leaves no frames."""
+    """Whether the job trains, and so takes no requests.
+
+    A call with no frames counts, as DDP reduces its gradients from C++.
+    """
     stacks = {entry.frames for rank in job.ranks for entry in rank.collectives[-64:]}
     return any(not stack or frames.shows("runs_backward", stack) for stack in stacks) or any(
         rank.has_optimizer or frames.shows("trains", rank.frames) for rank in job.ranks
@@ -38,7 +41,10 @@ def is_idle(job: JobState) -> bool:
 
 
 def may_serve(job: JobState, resting: frozenset[int]) -> bool:
-    """Anything may hold a GPU and wait, and so may the other ranks of a job that takes requests."""
+    """Whether the job may be a server that waits for requests in a way that is not known here.
+
+    Any program may hold a GPU and wait.
+    """
     return (job.bare or bool(resting) or any(map(_reads_a_queue, job.live))) and not trains(job)
 
 
@@ -57,7 +63,9 @@ def _rests(process: RankState, job: JobState) -> bool:
 
 
 def _reads_a_queue(process: RankState) -> bool:
-    """Unless whatever fills that queue has died, or is itself blocked for good."""
+    """Whether it waits on a queue that can still be filled: its feeder is neither dead nor blocked
+    for good.
+    """
     links = process.obstacles
     broken = any(link.ended for link in links) or (len(links) > 1 and not links[-1].timed)
     reads = frames.shows("reads_a_queue", frames.on_top(process.frames))
@@ -85,5 +93,5 @@ def could_come_to(process: RankState) -> bool:
 
 
 def is_parked(process: RankState) -> bool:
-    """Waiting for an event that nobody sets is the usual way to keep a process alive."""
+    """Whether it is in Event.wait, which is the usual way to keep a process alive on purpose."""
     return process.obstacle is not None and process.obstacle.target == "Event.wait"

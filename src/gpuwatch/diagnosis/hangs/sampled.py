@@ -69,7 +69,10 @@ def _moves(rank: RankState, now: float) -> bool:
 
 
 def is_suspended(job: JobState) -> bool:
-    """By Ctrl-Z or the scheduler. Nobody suspends a server or a notebook's kernel by itself."""
+    """Whether Ctrl-Z or the scheduler has stopped the whole job.
+
+    A server or a notebook's kernel that is stopped on its own is stuck instead.
+    """
     live = (*job.live, *job.parents)
     singled_out = all(each.stopped_alone and duty_of(each.frames) for each in live)
     return not singled_out and all(each.state == "stopped" for each in live)
@@ -113,7 +116,8 @@ def _find_stall(found: Graph, clock: Clock, settings: HangSettings) -> Stall | N
     job, deadlock = found.groups.job, find_deadlock(found.groups, found.seen)
     if deadlock is not None and deadlock.reasons[0].certainty is Certainty.PROVED:
         return deadlock
-    # A server's idleness needs no muting, so what its muted command still shows is a real hang.
+    # An idle server raises nothing anyway, so if its command is muted, any hang that it still shows
+    # is a real one.
     hushed = _is_muted_command(job, settings) and not job.was_idle
     if hushed or _is_at_muted_site(job, found.seen, settings):
         return None
@@ -135,7 +139,7 @@ def _is_still_in(job: JobState, entries: set[tuple[int, int]]) -> bool:
 
 
 def _earlier(known: HangVerdict | None, found: HangVerdict | None) -> HangVerdict | None:
-    """A later look refines the same mismatch; it does not swap it for a later one."""
+    """Keeps the mismatch that was found first. A later look may add to it, but not replace it."""
     if known is None or found is None:
         return known or found
     calls = (entry for verdict in (known, found) for entry in verdict.calls.values())
@@ -149,17 +153,20 @@ def may_have_recovered(job: JobState, since: float, now: float, settings: HangSe
         return finished or not rank.activity or activity.working(rank, before)
 
     fresh = [rank for rank in (*job.live, *job.parents) if rank.readable]
-    # With a full set of timely samples, the rules' silence is itself the evidence.
+    # If no sample was missed or late, then finding no hang is evidence that there is none.
     seen = len(fresh) == len(job.live) + len(job.parents) and all(
         activity.is_well_sampled(r, now, settings.stall_after) for r in fresh
     )
-    # A new account of the same wait, such as a GPU that is seen to spin, takes time to be found.
+    # The same wait may be about to get another explanation, such as a spinning GPU, which takes
+    # time to find.
     seen &= now - since > 2 * settings.stall_after
     return seen or any(map(has_stirred, fresh)) or is_muted(job, settings)
 
 
 def has_run(job: JobState, since: float, now: float, settings: HangSettings) -> bool:
-    """It works, or it has been watched `since` for long enough that any hang would have shown."""
+    """Whether the job works, or has been watched `since` for long enough that any hang would have
+    shown.
+    """
     recent = now - settings.stall_after
 
     def works(rank: RankState) -> bool:

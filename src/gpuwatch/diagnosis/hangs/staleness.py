@@ -59,7 +59,10 @@ def dumped_too_early(groups: Groups, waits: Mapping[int, Wait]) -> set[int]:
 
 
 def _late_senders(groups: Groups) -> Iterator[int]:
-    """Transfers share no sequence numbers, so there it takes clocks to find a stale dump."""
+    """Senders whose dumps were written before they sent.
+
+    Transfers share no sequence numbers, so only clocks can show that.
+    """
     ranks = groups.job.ranks
     for rank in ranks:
         received: Counter[int] = Counter()

@@ -26,7 +26,8 @@ def find_stall(
     if not overdue:
         return None
     job, sampled = groups.job, groups.job.evidence.is_sampled
-    # Where ranks were read apart, a young wait may be about to end, so it leads nowhere.
+    # If the ranks were read at different moments, a short wait may be about to end, so it is not
+    # followed.
     followed = graph.reachable(waits, overdue) if sampled else overdue
     roots = {index for end in graph.ends(followed) for index in end}
     present = {index: overdue[index] for index in sorted(roots & overdue.keys())}
@@ -45,7 +46,7 @@ def find_stall(
         reason = _call_too_many(groups, missing, overdue, first)
         if not (reason := reason or _absent(missing, job, first, clock)):
             return None
-        # While the job can be watched, a weaker reason has time to prove itself.
+        # A live job is looked at again, so a reason that is still weak can wait for more evidence.
         reasons = [reason, *(r for r in reasons if not sampled or r.certainty <= reason.certainty)]
     reasons += absence.without_dumps(groups, overdue, first, others=bool(reasons or deadlock))
     if deadlock and not absent and not behind:
@@ -82,7 +83,10 @@ def _call_too_many(
 
 
 def _first_wait(waits: Mapping[int, Wait], on: Set[int]) -> Wait:
-    """The one to name: best a collective that the ranks in `on` hold up directly."""
+    """The wait to name in the verdict.
+
+    The best is a collective that the ranks in `on` hold up directly.
+    """
     direct = {awaited for awaited in {wait.on for wait in waits.values()} if awaited & on}
     return min(
         waits.values(),
@@ -118,7 +122,7 @@ def _held_back(
 ) -> Reason | None:
     """Ranks whose own GPUs are behind the others' in a collective that all have enqueued."""
     lagging = {index: wait for index, wait in present.items() if wait.lagging}
-    # In any dumps of a healthy job that are taken apart, many ranks seem to lag.
+    # Dumps of a healthy job that are written at different moments also show many ranks lagging.
     if lagging and (job.evidence.is_sampled or 2 * len(lagging) < len(waits)):
         wait = next(iter(lagging.values()))
         reason = Reason(Kind.HANG, Cause.LAGGING, [job.ranks[i] for i in lagging], wait)

@@ -10,7 +10,7 @@ from gpuwatch.model.jobs import EXIT_HOOK, JobState, RankState
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.obstacles import Blocker
 
-_LONGEST_PAUSE = 18  # times the threshold
+_LONGEST_PAUSE = 18  # a single sleep of up to so many times the threshold is only a pause
 _PROMPTS = (Blocker.TERMINAL, Blocker.DEBUGGER)
 
 
@@ -24,7 +24,8 @@ def find_standstill(found: Graph, clock: Clock) -> Stall | None:
     reason = ends.judge(last, wait, clock)
     if reason is None or reason.cause is Cause.WORKING:
         return None
-    # A shell's counters cover all that it has started, also programs that are no nodes.
+    # A shell's CPU and I/O counters include all that it has started, also programs that are not in
+    # the graph.
     shells = (job.processes[i] for i, each in found.inferred.items() if each.via is Via.CHILD)
     if reason.cause is Cause.BLOCKED and any(activity.busy(each, clock.window) for each in shells):
         return None
@@ -48,14 +49,19 @@ def find_standstill(found: Graph, clock: Clock) -> Stall | None:
 
 
 def _has_a_reason(process: RankState) -> bool:
-    """It waits for its user, or is in a call that has not lasted long enough to judge."""
+    """Whether its standstill is explained: it waits for its user, or is in a call that has not
+    lasted long enough to judge.
+    """
     prompts = any(link.kind in _PROMPTS and not link.writing for link in chains.own(process))
     in_call = process.call is not None and process.call.kind != "teardown"
     return prompts or process.awaits_input or in_call
 
 
 def _may_be_meant(process: RankState) -> bool:
-    """People run cells that poll, or that wait for a slow service, and walk away from them."""
+    """Whether the wait may be on purpose.
+
+    People run notebook cells that poll, or that wait for a slow service.
+    """
     duty, links = frames.duty_of(process.frames), process.obstacles
     open_ended = any(
         link.timed or link.kind in (Blocker.SOCKET, Blocker.CHILD) for link in links[:1]
@@ -64,7 +70,7 @@ def _may_be_meant(process: RankState) -> bool:
 
 
 def _counts(reason: Reason, found: Graph, *, awaited: bool) -> bool:
-    """Of an end that shows no fault in itself."""
+    """Whether to report a standstill whose end shows no fault in itself."""
     job, culprit = found.groups.job, reason.ranks[0]
     if reason.certainty is Certainty.IS_WORK or any(map(ends.works_elsewhere, reason.ranks)):
         return False
@@ -79,7 +85,10 @@ def _counts(reason: Reason, found: Graph, *, awaited: bool) -> bool:
 
 
 def _since(reason: Reason, found: Graph, clock: Clock, *, watched: bool) -> float:
-    """Of the time before the watch began, all that is known is that no collective was made."""
+    """When the standstill began.
+
+    For the time before the watch, all that is known is that no collective was made.
+    """
     job, times = found.groups.job, [ends.quiet_since(reason, clock)]
     times += (wait.since for wait in found.inferred.values())
     if not ends.shows_a_fault(
@@ -96,7 +105,7 @@ def _since(reason: Reason, found: Graph, clock: Clock, *, watched: bool) -> floa
 
 
 def _placed(reason: Reason, found: Graph) -> Reason:
-    """Its kind, and what the ranks' places add to its cause."""
+    """The kind of the hang, and what the ranks' present lines add to its cause."""
     job, ranks, via = found.groups.job, reason.ranks, reason.wait and reason.wait.via
     if via is Via.GPU and ranks[0].pid in {rank.pid for rank in counters.behind(job)}:
         return reason._replace(cause=Cause.BEHIND_IN_NCCL)
@@ -105,7 +114,8 @@ def _placed(reason: Reason, found: Graph) -> Reason:
         return reason._replace(kind=Kind.HANG, ranks=ranks if alone else (), others=ranks)
     if via is Via.TEARDOWN or (ranks[0].call and via is None):
         leaving = [rank for rank in job.live if rank.call]
-        # Leaving waits for all that the GPU has been given, and a hook may wait for an upload.
+        # Exiting waits for all work on the GPU, and an exit hook may wait for an upload, so both
+        # may be slow and healthy.
         on_gpu = leaving == job.live and any(rank.on_gpu for rank in leaving)
         hooked = not job.solo and all(rank.call == EXIT_HOOK for rank in leaving)
         # Ranks that leave together keep nobody waiting, and native threads can be slow to end.

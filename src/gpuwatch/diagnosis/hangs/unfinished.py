@@ -12,7 +12,10 @@ from gpuwatch.model.stacks import user_frame
 
 
 def with_evident_waits(job: JobState) -> JobState:
-    """In blocking-wait mode the older NCCL backend marks nothing, so all entries count as done."""
+    """Marks the calls that can't have finished as unfinished.
+
+    In blocking-wait mode the older NCCL backend records no state, so all its entries read as done.
+    """
     if all(rank.sees_completions for rank in job.ranks):
         return job
     groups = Groups(job)
@@ -42,7 +45,9 @@ def with_evident_waits(job: JobState) -> JobState:
 
 
 def reopened(job: JobState, timed_out: Mapping[GroupKey, int]) -> JobState:
-    """gloo retires a call that timed out as if it had finished. Takes each group's first."""
+    """Marks each group's first timed-out call as unfinished, as gloo retires it as if it had
+    finished.
+    """
 
     def reopen(entry: Collective) -> Collective:
         failed = entry.seq >= timed_out.get(entry.group_key, math.inf)

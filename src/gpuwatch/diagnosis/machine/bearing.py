@@ -27,7 +27,10 @@ def likely_cause(
 
 
 def can_explain(fault: Finding, trouble: Finding, *, on_its_gpu: bool) -> bool:
-    """Where it is not known that the job ran on that GPU, the match has to be closer."""
+    """Whether the fault can explain the job's trouble.
+
+    If it is not known that the job ran on that GPU, the match has to be closer.
+    """
     if trouble.kind is Kind.STRAGGLER:
         slows = fault.kind is Kind.OVERHEAT or fault.only_slows
         return slows and fault.adapter is None and trouble.only_slows
@@ -44,7 +47,10 @@ def can_explain(fault: Finding, trouble: Finding, *, on_its_gpu: bool) -> bool:
 
 
 def _link_can_explain(fault: Finding, trouble: Finding) -> bool:
-    """A rank that never made its call was not held up by a link."""
+    """Whether a link's fault can explain it.
+
+    A rank that never made its call was not held up by a link.
+    """
     if fault.only_slows:
         return False
     if trouble.kind is Kind.CUDA_ERROR:
@@ -54,7 +60,10 @@ def _link_can_explain(fault: Finding, trouble: Finding) -> bool:
 
 
 def uses_adapter(job: JobState, adapter: str, host: str | None = None) -> bool | None:
-    """None if it may. NCCL opens every adapter, also where all ranks are on one host."""
+    """Whether the job uses the adapter; None if that is unsure.
+
+    NCCL opens every adapter, also where all ranks are on one host.
+    """
     ranks = [rank for rank in job.ranks if host in (None, rank.host)]
     opened = {name for rank in ranks for name in rank.adapters}
     if adapter in opened:

@@ -16,7 +16,8 @@ from gpuwatch.model.kinds import Kind
 from gpuwatch.model.machine import MachineSettings, MachineState, MachineVerdict
 from gpuwatch.model.memory import MemoryPast
 
-_REMEMBER = 120.0  # seconds. A dead process, or a lost GPU's, is no longer listed by the driver.
+# Seconds for which a process is remembered on a GPU once the driver no longer lists it.
+_REMEMBER = 120.0
 
 
 class MachineDiagnosis:
@@ -38,7 +39,8 @@ class MachineDiagnosis:
     def recall(self, incidents: Iterable[Finding]) -> None:
         """Takes back what an earlier watch knew of the devices that have open incidents."""
         for incident in incidents:
-            # Only these, as a scheduler may have given this process other GPUs than the last.
+            # Only the devices with open incidents are recalled, as a scheduler may have given this
+            # process other GPUs than the last one had.
             if incident.key.startswith("gpu:") and not incident.event:
                 self._hardware.recall(incident.gpus)
             if incident.kind is Kind.LINK_FAULT and incident.baseline:

@@ -22,7 +22,10 @@ def _gravity(signalled: Signalled) -> tuple[int, bool]:
 
 
 def judge_events(key: str, events: Sequence[GpuEvent]) -> MachineVerdict | None:
-    """Of one GPU. The first of the worst leads, as further Xids are mostly its consequences."""
+    """The verdict on one GPU's events.
+
+    The first of the worst leads, as further Xids are mostly its consequences.
+    """
     signalled = (Signalled(e, meaning) for e in events if (meaning := meaning_of(e)))
     if not (ordered := sorted(signalled, key=_gravity)):
         return None
@@ -157,7 +160,10 @@ class HardwareDiagnosis:
 
 
 def _slowdown_of(gpu: Gpu) -> Trouble | None:
-    """Heat also sets the general sign of a hardware slowdown."""
+    """Why the GPU is slowed down.
+
+    Heat is checked first, as it also sets the general flag for a hardware slowdown.
+    """
     if not _THERMAL.isdisjoint(gpu.throttle_reasons or ()):
         return Trouble.OVERHEATED
     return None if _FORCED.isdisjoint(gpu.throttle_reasons or ()) else Trouble.SLOWED_BY_HARDWARE

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from gpuwatch.model.machine import MachineState
 from gpuwatch.model.memory import Holder
 
-_REMEMBERED = 60.0  # seconds. A job's other ranks may be gone by the time that its failure is told.
+# Seconds for which a GPU's processes are remembered, as they may be gone when a failure is
+# reported.
+_REMEMBERED = 60.0
 
 
 class _Seen(NamedTuple):

@@ -12,7 +12,8 @@ from gpuwatch.model.machine import MachineState, MachineVerdict, ProcessUse, Tro
 from gpuwatch.model.memory import Container, Rise, TorchMemory, gpu_under
 
 LEAK_WINDOW = 12  # times `sustained`
-_REMEMBERED = 3  # times `sustained`. A job frees its tensors between its error and its end.
+# Times `sustained` for which growth is remembered, as a job frees its tensors before it exits.
+_REMEMBERED = 3
 _IMMINENT = 300.0  # seconds left at which a leak is critical
 _EXPLAINED = 0.2  # the share of the growth that a container's items must account for
 
@@ -115,7 +116,10 @@ def _room_for_tensors(torch: TorchMemory, gpu: Gpu) -> int | None:
 
 
 def _holder(series: _Series, growth: Growth, growing: Sequence[Container]) -> Container | None:
-    """A small tensor can still hold much, through its autograd graph."""
+    """The container that explains the growth.
+
+    One of small tensors can do so too, if they keep their autograd graphs.
+    """
 
     def rate(each: Container) -> float:
         return each.items_per_second * (each.gpu_bytes if series.gpu else each.host_bytes)
@@ -131,7 +135,7 @@ def _is_sure(leak: _Leak) -> bool:
         return False
     if container is not None and container.items_left is not None:
         return container.items_left / container.items_per_second > growth.seconds_left
-    # It may be a cache that is filling. Such a one rarely takes half of the room that there was.
+    # It may be a cache that is filling, but a cache rarely takes half of the memory that was free.
     doubtful = growth.brief or (container is not None and container.trimmed)
     return not doubtful or growth.grown >= series.room
 

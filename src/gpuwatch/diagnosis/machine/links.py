@@ -43,9 +43,9 @@ class _Past:
     counters: dict[str, _Rises] = field(default_factory=dict)
     port: Port | None = None
     was_up: bool = False
-    falls: int = 0  # that were seen or counted
+    falls: int = 0  # how often it has gone down, as seen or as its counter says
     told: int = 0  # how many of those have been reported
-    nvlinks: set[int] = field(default_factory=set)  # that have been up
+    nvlinks: set[int] = field(default_factory=set)  # the NVLinks that have been seen up
     narrowed: bool = False
 
     def rise(self, name: str, value: int, now: float, window: float) -> int:
@@ -87,7 +87,7 @@ class LinkDiagnosis:
         ignored = set(self._settings.ignored_links)
         ports = [port for port in state.ports if ignored.isdisjoint((port.name, port.device))]
         gpus = [gpu for gpu in state.gpus if gpu.links and gpu.identity not in ignored]
-        # A reset takes the NVLinks down, and MIG on any GPU keeps them so.
+        # NVLinks are down during a reset, and for as long as any GPU has MIG on.
         unread = state.driver_starting or all(gpu.error == NO_READING for gpu in state.gpus)
         resetting = state.driver_released or (not unread and any(g.error for g in state.gpus))
         if resetting or any(gpu.mig_instances for gpu in state.gpus):
@@ -138,7 +138,8 @@ class LinkDiagnosis:
         if not port.up and past.was_up:
             yield LinkFault(Flaw.PORT_DOWN, "critical")
         elif not port.up and port.downs and port.moved_bytes:
-            # Its counters prove that it was in use, but not that it is still meant to be.
+            # The port's counters prove that it was once in use, but it may have been unplugged on
+            # purpose.
             yield LinkFault(Flaw.PORT_DOWN)
         if (falls := past.rise("falls", past.falls, now, FLAP_WINDOW)) >= _FLAPS:
             yield LinkFault(Flaw.PORT_FLAPS, amount=falls)

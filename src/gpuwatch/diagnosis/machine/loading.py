@@ -59,5 +59,8 @@ class Loading:
         return past
 
     def explains(self, pid: int, *, on_host: bool) -> bool:
-        """Before its first step, a job also builds data in host memory without reading any."""
+        """Whether loading explains the growth.
+
+        Before its first step, a job may also build data in host memory without reading any.
+        """
         return pid in self._reading or (on_host and pid in self._preparing)

@@ -91,7 +91,8 @@ class _Scale:
         steps = _steps(parts)
         total, early, late = sum(steps), sum(steps[:3]), sum(steps[-3:])
         if self._growth is not None and self._growth.steady:
-            # It is harder to leave than to enter, so that it does not flap.
+            # Growth that is already reported has to meet a lower bar, so that its incident does not
+            # come and go.
             rate = _slope(parts)
             return rate * self._window > _LEAST_GROWTH / 2 and _slope(parts[-5:]) > 0.3 * rate
         return (
@@ -111,7 +112,10 @@ def _steps(parts: list[_Part]) -> list[int]:
 
 
 def _slope(parts: list[_Part]) -> float:
-    """The median over all pairs, as the readings of one part may have missed its low point."""
+    """The median slope over all pairs of parts.
+
+    One part's readings may have missed its low point, which would skew a mean.
+    """
     pairs = combinations(parts, 2)
     return median((b.lowest - a.lowest) / (b.start - a.start) for a, b in pairs)
 

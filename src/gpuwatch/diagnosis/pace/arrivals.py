@@ -15,7 +15,7 @@ from gpuwatch.model.pace import Arrivals, Beat
 class Step(NamedTuple):
     seconds: float
     waits: Sequence[float]  # of each rank
-    leads: Sequence[float] = ()  # what those would be, if every call held its host
+    leads: Sequence[float] = ()  # what the waits would be if every call blocked its host
 
 
 def since(runs: Sequence[Arrivals], start: float) -> Arrivals:
@@ -29,7 +29,10 @@ def since(runs: Sequence[Arrivals], start: float) -> Arrivals:
 
 
 def waits_by_step(ranks: Sequence[Arrivals], starts: Sequence[float]) -> list[Step]:
-    """A rank that is late only because it waited elsewhere has that wait counted as one."""
+    """How long each rank waited in each step.
+
+    If a rank is late only because it waited in another group, that time counts as waiting.
+    """
     calls: dict[tuple[str, int], dict[int, int]] = defaultdict(dict)
     blocking = set()
     for index, (times, seqs, beats) in enumerate(ranks):
@@ -83,7 +86,10 @@ class _Spread:
 
 
 def _unblocked(spreads: dict[str, _Spread], size: int) -> list[int]:
-    """A call that returns at once passes lateness on, so a step pays for it only once."""
+    """The waits if calls do not block.
+
+    Such a call passes a rank's lateness on to the next, so a step pays for it only once.
+    """
     late = [0] * size
     for spread in spreads.values():
         others = [other.ahead for other in spreads.values() if other is not spread]

@@ -20,7 +20,10 @@ _Path = tuple[tuple[Frame, ...], Doing]
 def judge(
     by_arrival: Straggler | None, ranks: Sequence[RankPace], *, hidden_waits: bool
 ) -> Straggler | None:
-    """The first verdict that stands. `hidden_waits` are those that no entry here shows."""
+    """The first verdict that the evidence supports.
+
+    `hidden_waits` are waits that no recorder entry on this host shows.
+    """
     sampled = lateness.by_samples(ranks)
     if by_arrival and sampled and by_arrival.culprits[:1] == sampled.culprits[:1]:
         # A host that waits for its GPU several times a step loses more than its arrivals show.
@@ -83,9 +86,9 @@ def _paths(profiles: Sequence[Profile]) -> tuple[Counter[_Path], int]:
 
 
 def _excess(late: Profile, peers: Sequence[Profile]) -> Excess | None:
-    """The function that stands out most surely, at its line that stands out most.
-
-    A helper that all ranks use stands out less than the caller that only this rank has.
+    """Where the late rank spends time that the others don't: the function that stands out most
+    surely, at its costliest line. A helper that all ranks use stands out less than a caller that
+    only this rank has.
     """
     (own, size), (theirs, their_size) = _paths([late]), _paths(peers)
 

@@ -14,7 +14,11 @@ _Series = Sequence[tuple[float, int]]
 
 
 def step_time(readings: Sequence[Counted]) -> float | None:
-    """A counter that is named for steps knows of gradient accumulation, and autograd's does not."""
+    """The seconds per step.
+
+    A variable with "step" in its name is preferred to autograd's count of backward passes, which is
+    too high under gradient accumulation.
+    """
     series: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for at, values in readings:
         for name, value in values.items():
@@ -23,7 +27,8 @@ def step_time(readings: Sequence[Counted]) -> float | None:
     for name in sorted(series, key=lambda name: "step" not in name):
         own = series[name]
         falls = sum(b < a for (_, a), (_, b) in pairwise(own))
-        # A helper's own loop is seen only now and then, or starts again all the time.
+        # The counter of a helper's loop is seen only now and then, or keeps starting again, so it
+        # is passed over.
         steady = len(own) >= 0.8 * len(readings) and falls <= (0 if backward else len(own) // 8)
         seconds = _seconds_per_count(own) if steady else None
         if seconds and (not backward or ("step" in name and seconds > 0.9 * backward)):
@@ -32,7 +37,10 @@ def step_time(readings: Sequence[Counted]) -> float | None:
 
 
 def _seconds_per_count(series: _Series) -> float | None:
-    """From its first change to its last, without the intervals in which it started again."""
+    """The seconds per increment, from the counter's first change to its last.
+
+    Intervals in which it started again are left out.
+    """
     changes = [at for at, pair in enumerate(pairwise(series), 1) if pair[0][1] != pair[1][1]]
     if len(changes) < 3:
         return None
@@ -46,7 +54,7 @@ def _seconds_per_count(series: _Series) -> float | None:
 
 
 class CountedPace:
-    """One process's, over its life."""
+    """The step time of one process, over its life."""
 
     def __init__(self) -> None:
         self.pace = Pace()

@@ -16,10 +16,11 @@ from gpuwatch.model.pace import THIRDS, Pace, Profile, RankPace, Straggler
 
 WINDOW = 2  # times stall_after
 _MOST_CALLS = 8000  # of all ranks, that are compared at a time
-_BINS = 24  # that stand in for steps where there is no pattern
+_BINS = 24  # periods that stand in for steps where the calls have no pattern
 _SLOWER, _CHANGED = 1.2, 1.07
 _CHART = 60  # points
-_RESAMPLE, _RECHECK = 30, 12  # times stall_after: if all is well, and while there is a straggler
+# Times stall_after between samplings: when all is well, and while there is a straggler.
+_RESAMPLE, _RECHECK = 30, 12
 _BUSY = 50  # percent
 
 
@@ -54,7 +55,7 @@ class PaceHistory:
         self._chart_pause, self._charted_at, self._even_at = 0.0, -math.inf, -math.inf
 
     def note(self, job: JobState, now: float, stall_after: float) -> None:
-        """On every tick: what is too quick to pass for a look now and then."""
+        """Records, on every tick, the readings that an occasional look would miss."""
         for rank in job.ranks:
             self._transfers |= rank.call is not None and rank.call.kind == "p2p"
             if (gpu := rank.gpu) is not None or rank.gpu_seconds is not None:
@@ -78,7 +79,10 @@ class PaceHistory:
         return bool(step and present and max(step / present, present / step) > factor)
 
     def order(self, job: JobState, now: float, stall_after: float) -> Order | None:
-        """Stacks explain a suspect, and find waits that arrivals can't show."""
+        """The ranks whose stacks should be sampled now.
+
+        Stacks explain a suspect, and find waits that arrival times can't show.
+        """
         (at, step, suspects), present = self._sampled, self.pace.step_seconds
         changed = self.differs_from(step)
         new = not self.suspects <= suspects
@@ -104,7 +108,7 @@ class PaceHistory:
         sampled_at, sampled_step, sampled_for = self._sampled
         still_late = self.suspects and self.suspects <= sampled_for
         if self.differs_from(sampled_step, _SLOWER) and sampled_at < now and not still_late:
-            self._profiles = {}  # they are of a pace that the job no longer has
+            self._profiles = {}  # they were sampled at a pace that the job no longer has
         ranks = [self._of_rank(index, rank, steps) for index, rank in enumerate(job.ranks)]
         threshold = lateness.EASED if self.straggler else lateness.COSTLY
         watched = sum(step.seconds for step in steps)
@@ -198,7 +202,7 @@ def _stands_still(rank: RankState, since: float) -> bool:
 
 
 def _steps_of(job: JobState, found: Steps | None, window: float) -> list[Step]:
-    """The latest that every rank has been seen to finish."""
+    """The latest steps that every rank has been seen to finish."""
     runs = [rank.arrivals for rank in job.ranks]
     begin = max(each[0].times[0] for each in runs)
     end = min(each[-1].times[-1] for each in runs)

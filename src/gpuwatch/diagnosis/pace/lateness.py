@@ -12,10 +12,11 @@ from gpuwatch.model.pace import THIRDS, Basis, RankPace, Straggler
 
 COSTLY, EASED = 0.07, 0.045  # shares of the time, at which a straggler is raised and ends
 LEAST_STEPS = 9
-_OFTEN = 0.4  # of the steps. A checkpoint or a log line makes a rank late in far fewer.
+# A straggler is late in this share of the steps; a checkpoint or a log line is in far fewer.
+_OFTEN = 0.4
 _LEAST_STEPS_TO_MOVE = 21
-# One rank's lead over all others, or over the median, when it is a different rank each time.
-# A jitter of 20% either way stays below both, whatever the number of ranks.
+# The limits for lateness that moves from rank to rank: the latest rank's lead over all others, and
+# over the median. A jitter of 20% either way stays below both, whatever the number of ranks.
 _SPIKES, _SCATTER = 0.15, 0.2
 _SURE = 3.5  # standard errors
 _SLOW_CLOCK = 0.88
@@ -26,7 +27,7 @@ def thirds(steps: Sequence[Step]) -> list[Sequence[Step]]:
 
 
 def usual(steps: Sequence[Step]) -> list[Step]:
-    """Without those that hold a checkpoint or an evaluation."""
+    """The steps, without those that hold a checkpoint or an evaluation."""
     limit = 3 * median(step.seconds for step in steps)
     return [step for step in steps if step.seconds <= limit]
 
@@ -86,7 +87,11 @@ def _moving(steps: Sequence[Step], ranks: Sequence[RankPace], ease: float) -> St
 
 
 def _moving_loss(steps: Sequence[Step]) -> tuple[float, float]:
-    """The rank that is latest most counts no more than the next, or it would be a checkpoint's."""
+    """The loss to lateness that moves among the ranks.
+
+    The rank that is most often latest counts no more than the next, so that rank 0's checkpoints
+    add nothing.
+    """
     spikes: Counter[int] = Counter()
     scatter: Counter[int] = Counter()
     for _, waits, _ in steps:
@@ -113,7 +118,10 @@ def _by_shares(
     shares: Sequence[Sequence[float]],
     least: Callable[[int], float],
 ) -> Straggler | None:
-    """`shares` has each rank's waiting in each third. Unlike times, they compare across hosts."""
+    """Compares the share of its time that each rank waits, in each third of the window.
+
+    Unlike arrival times, shares can be compared across hosts.
+    """
     if len(ranks) < 2:
         return None
     typical = [median_high(part) for part in zip(*shares, strict=True)]
@@ -126,7 +134,9 @@ def _by_shares(
 
 
 def by_samples(ranks: Sequence[RankPace]) -> Straggler | None:
-    """For waits that leave no entry, or whose other side is on another host."""
+    """Judges by sampled stacks, for waits that leave no entry or whose other side is on another
+    host.
+    """
     sampled = [(rank, rank.profile) for rank in ranks if rank.profile and rank.profile.samples]
     shares = [profile.waiting for _, profile in sampled]
     typical = median_high(map(fmean, shares)) if shares else 0.0
@@ -154,7 +164,10 @@ def late_shares(steps: Sequence[Step], index: int) -> tuple[float, float] | None
 
 
 def _is_sporadic(verdict: Straggler) -> bool:
-    """Samples can't tell a checkpoint from a loss in every step, and arrivals can."""
+    """Whether a few long steps make up the lateness.
+
+    Arrival times can tell a checkpoint from a loss in every step, and samples can't.
+    """
     if (shares := verdict.culprits[0].late_shares) is None:
         return False
     typical, overall = shares
@@ -162,13 +175,19 @@ def _is_sporadic(verdict: Straggler) -> bool:
 
 
 def by_timings(ranks: Sequence[RankPace]) -> Straggler | None:
-    """The other GPUs' kernels wait inside each collective for the slowest."""
+    """Judges by NCCL's timings.
+
+    The slowest GPU spends least time in collectives, as the others wait there for it.
+    """
     timed = [rank for rank in ranks if len(rank.in_collectives) == THIRDS]
     return _by_shares(Basis.TIMINGS, timed, [r.in_collectives for r in timed], lambda _: COSTLY)
 
 
 def by_clocks(ranks: Sequence[RankPace]) -> Straggler | None:
-    """The loss is an upper bound, as some work is bound by memory and not by this clock."""
+    """Judges by the GPUs' clocks.
+
+    The loss is an upper bound, as some work is bound by memory instead.
+    """
     busy = [rank for rank in ranks if len(rank.clocks) == THIRDS]
     if len(busy) < 2 or len({rank.gpu_model for rank in busy}) > 1:
         return None

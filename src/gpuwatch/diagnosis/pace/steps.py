@@ -9,8 +9,8 @@ from typing import NamedTuple
 from gpuwatch.model.pace import Beat
 
 _LEAST_STEPS = 4
-_REGULAR = 0.7  # of the steps have the same number of calls
-_MINOR = 0.02  # of all the data. Such calls log, agree on a flag or save, and not in every step.
+_REGULAR = 0.7  # at least this share of the steps must have the same number of calls
+_MINOR = 0.02  # calls with less than this share of the data only log, agree on a flag or save
 _UNEVEN = 2.5  # the upper quartile of the steps' times, over the lower
 _PAUSE, _MOSTLY_PAUSES = 5, 0.75  # times the median gap; the share of all time
 
@@ -85,7 +85,7 @@ def _is_regular(places: Sequence[int], total: int) -> bool:
 
 
 def _bursts(times: Sequence[float]) -> list[float]:
-    """Every call is alike, so only a pause can show that several make one step."""
+    """Finds steps where every call is alike, so that only a pause can show where one step ends."""
     if len(times) <= _LEAST_STEPS:
         return []
     gaps = [b - a for a, b in pairwise(times)]

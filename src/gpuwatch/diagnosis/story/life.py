@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from gpuwatch.model.logs import Landmark, Log, Mark
 
 _BUFFERED = 2000  # lines that a pipe may hold back, and print after the error that ended them
-_SURE = 3  # marks
+_SURE = 3  # so many signs of work leave no doubt that the job went on
 _LONG_BAR = 50  # steps
-_SHAPE = 16  # characters, by which the lines of one loop are alike
+_SHAPE = 16  # lines that share so many first characters are taken to come from one loop
 _NUMBERS = re.compile(r"[\d\s.]+")
 
 
@@ -24,16 +24,24 @@ class Life:
         self._worked_until = functools.cache(self._last_work)
 
     def went_on(self, line: int, rank: int | None = None) -> bool:
-        """Another process can get one more line out, so it takes two turns of one loop."""
+        """Whether the job worked after that line.
+
+        It takes two turns of one loop, as another process can still get one more line out.
+        """
         nameless = rank is None or self._ranks <= {None}
         return self._worked_until(None if nameless else rank) > line
 
     def stepped_after(self, line: int) -> bool:
-        """One more turn of a loop, which is enough after an error that something has caught."""
+        """Whether a loop made one more turn after that line.
+
+        That is enough after an error that something has caught.
+        """
         return self._last_turn > line
 
     def surely_went_on(self, line: int) -> bool:
-        """And those lines can't be older output that had waited in a buffer."""
+        """Whether the job worked after that line, in lines that can't be older output from a
+        buffer.
+        """
         later = self._work[bisect.bisect(self._lines, line) :]
         flushed = [mark for mark in later if mark.flushed]
         return self.went_on(line) and (
@@ -77,7 +85,10 @@ def _last_loop(work: Sequence[Mark]) -> tuple[int, int]:
 
 
 def _last_new_bar(work: Sequence[Mark]) -> int:
-    """A bar redraws one line, so that line alone can stand for a whole run."""
+    """The line at which the last new progress bar began.
+
+    A bar redraws one line, so that line alone can stand for a whole run.
+    """
     drawn: dict[int | None, int] = {}
     last = 0
     for mark in (each for each in work if each.what is Landmark.BAR):

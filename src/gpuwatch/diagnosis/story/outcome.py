@@ -6,7 +6,7 @@ from enum import Enum, auto
 from gpuwatch.diagnosis.story.life import is_complete
 from gpuwatch.model.logs import Landmark, Log, Mark
 
-_READY = ("startup", "fired")  # a server's words
+_READY = ("startup", "fired")  # the landmarks by which a server says that it is ready
 _ALIVE = (Landmark.WORK, Landmark.BAR, Landmark.DONE, Landmark.SETUP, Landmark.LIFE)
 
 
@@ -23,7 +23,8 @@ class Outcome(Enum):
 
 def outcome_of(logs: Sequence[Log], *, cancelled: bool) -> Outcome:
     marks = {mark.what for log in logs for mark in log.marks}
-    # A program may print a page that it was sent, so only one at the very start counts.
+    # A web page counts only at the very start of the file, as a program may print one that it was
+    # sent.
     if any(m.line <= 3 for log in logs for m in log.marked(Landmark.WEB_PAGE)):
         return Outcome.WEB_PAGE
     if Landmark.DUMP in marks and not any(mark.number for log in logs for mark in _work(log)):
@@ -34,7 +35,8 @@ def outcome_of(logs: Sequence[Log], *, cancelled: bool) -> Outcome:
         return Outcome.SHUT_DOWN
     last = [mark for log in logs for mark in log.marked(*_ALIVE)[-4:]]
     last = [mark for mark in last if mark.what is not Landmark.LIFE][-1:]
-    # Programs also report that they have loaded successfully, so only a last word counts.
+    # Programs also say "successfully" after loading, so such words count only at the end of the
+    # log.
     if any(m.what is Landmark.DONE and not m.text.startswith(_READY) for m in last):
         return Outcome.FINISHED
     if any(map(is_complete, last)):

@@ -14,7 +14,11 @@ def starts_of_reruns(log: Log) -> set[int]:
 
 
 def _after_a_launcher(log: Log) -> Iterator[int]:
-    """A node's torchrun reports its first failure once, and then it ends."""
+    """Reruns that follow torchrun's report.
+
+    A node's torchrun reports its first failure once and then ends, so a second report is a new
+    run's.
+    """
     ended_at: dict[int, int] = {}  # by the node's first rank
     speaking: int | None = None
     for sign in sorted(filter(signs.ends_a_process, log.signs), key=lambda each: each.line):
@@ -36,7 +40,10 @@ def _node_of(sign: Sign) -> int | None:
 
 
 def _of_one_script(log: Log) -> Iterator[int]:
-    """One process dies only once, and the ranks of one run all have the same source."""
+    """Reruns that tracebacks show.
+
+    One process dies only once, and all ranks of one run have the same source.
+    """
     fatal = [
         each
         for each in log.of(Raised)
@@ -59,11 +66,12 @@ def _of_one_script(log: Log) -> Iterator[int]:
 
 
 def _is_unreadable(raised: Raised) -> bool:
-    """Python gives no traceback for an error in the syntax of the script itself."""
+    """Whether it is a syntax error in the script itself, for which Python prints no traceback."""
     return raised.form == "bare" and raised.error in ("SyntaxError", "IndentationError")
 
 
 def _was_edited(one: Raised, other: Raised) -> bool:
-    # The script's last line calls its main function, and has moved.
+    # The script's outermost call is on another line than before, so the script was edited in
+    # between.
     callees = [frame.function for each in (one, other) for frame in each.frames[-2:-1]]
     return callees == ["main", "main"] and one.frames[-1].line != other.frames[-1].line

@@ -17,7 +17,7 @@ from gpuwatch.model.logs import Exit, Landmark, Log, Raised, Sign
 _STOPS = (Landmark.SIGNALLED, Landmark.CANCELLED, Landmark.SHUTDOWN)
 _GRACE = 200  # lines that a job may still print once its scheduler has begun to end it
 _MOST_CUTS = 200
-_HABIT = 2  # runs
+_HABIT = 2  # after so many runs, the log is known to be appended to
 _LINE = attrgetter("line")
 
 
@@ -104,7 +104,10 @@ class _Part:
 
     @property
     def others_work_on(self) -> bool:
-        """After a process has ended. Then several share the log, and each prints its opening."""
+        """Whether others work on after a process has ended.
+
+        Then several processes share the log, and each prints the same opening lines.
+        """
         ended = self.endings[-1].last_line if self.endings else self.log.lines
         return not (self.is_over or self.is_stopped) and self.life.surely_went_on(ended)
 
@@ -118,14 +121,17 @@ class _Part:
 
 
 def _is_a_new_run(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> bool:
-    """What follows a process's end may as well be its buffered output, or a slower peer's."""
+    """Whether a new run begins here.
+
+    What follows a process's end may also be its buffered output, or a slower peer's.
+    """
     last = next((part for part in reversed(earlier) if part.endings or part.is_stopped), None)
     if last is None:
         return False
     if last.is_over or last.is_stopped:
         outlasts = later.works and later.length > _GRACE
         return opens_alike or outlasts or (later.works and later.finishes)
-    # A launcher speaks once its processes have ended, and so have emptied their buffers.
+    # A launcher reports only once its processes have ended, and so have emptied their buffers.
     closed = any(map(signs.is_a_launchers_word, last.endings[-1 - _is_relayed(last.endings[-1]) :]))
     if later.only_relays:
         return later.surely_works
@@ -143,7 +149,9 @@ def _is_a_new_run(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> 
 
 
 def _fails_anew(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> bool:
-    """It is not one more rank of the same run, nor a process that crashes on its way out."""
+    """Whether this is a new run's failure, and not one more rank of the same run or a crash on the
+    way out.
+    """
     ranks = set[int]().union(*(part.ranks for part in earlier))
     if ranks and ranks.isdisjoint(later.ranks):
         return False
@@ -156,11 +164,11 @@ def _fails_anew(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> bo
 
 
 def _is_relayed(sign: Sign) -> bool:
-    """mp.spawn prints a rank's traceback as a part of its own."""
+    """Whether the traceback repeats a rank's, as mp.spawn's own does."""
     return isinstance(sign, Raised) and sign.rank is not None and sign.speaker.rank is None
 
 
 def _lost_a_task(endings: Sequence[Sign]) -> bool:
-    """srun lets the other tasks run on, and then their work is no new run's."""
+    """Whether srun has lost a task. It lets the others run on, so their work shows no new run."""
     tasks = {sign.task for sign in endings if isinstance(sign, Exit) and sign.form == "srun"}
     return bool(tasks) and 0 not in tasks

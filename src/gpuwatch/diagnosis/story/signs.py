@@ -21,21 +21,25 @@ def ends_a_process(sign: Sign) -> bool:
 
 
 def ends_the_job(sign: Sign) -> bool:
-    """The scheduler ended it, or reports on it, so nothing of it can come later."""
+    """Whether the scheduler ended the job or reports on it, so that none of its output can come
+    later.
+    """
     if isinstance(sign, Noted):
         return ends_a_process(sign) and sign.known.kind in (Kind.KILLED, Kind.HOST_OOM)
     return isinstance(sign, Exit) and sign.form in ("slurm", "scheduler") and not sign.out_of_memory
 
 
 def explains_itself(sign: Sign) -> bool:
-    """A limit on time or memory, which no earlier error is needed to account for."""
+    """Whether it is a limit on time or memory, which needs no earlier error to explain it."""
     if isinstance(sign, Exit):
         return sign.out_of_memory or sign.form == "slurm"
     return ends_the_job(sign)
 
 
 def is_a_cause(sign: Sign) -> bool:
-    """As opposed to what the end of some other process would lead to."""
+    """Whether it is a failure in itself, and not something that another process's end would lead
+    to.
+    """
     if not ends_a_process(sign) or isinstance(sign, Watchdog):
         return False
     if isinstance(sign, Exit):
@@ -61,7 +65,7 @@ def is_a_launchers_word(sign: Sign) -> bool:
 
 
 def is_a_probe(raised: Raised) -> bool:
-    """Scripts and libraries try an import, or a line of Python, to see whether it works."""
+    """Whether the error comes from trying an import, or a line of Python, to see if it works."""
     one_liner = bool(raised.frames) and all(frame.file == "<string>" for frame in raised.frames)
     return not raised.uncaught and (one_liner or raised.error in _IMPORT_ERRORS)
 
@@ -71,6 +75,8 @@ def is_of_a_thread(raised: Raised) -> bool:
 
 
 def is_a_farewell(raised: Raised) -> bool:
-    """A library's thread often loses its connection as a job shuts down, for whatever reason."""
+    """Whether it is a library's thread losing its connection, as often happens while a job shuts
+    down.
+    """
     lost = raised.error in ("BrokenPipeError", "ConnectionResetError", "EOFError")
     return lost and is_of_a_thread(raised) and not any(map(is_user_frame, raised.frames))

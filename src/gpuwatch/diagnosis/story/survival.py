@@ -24,7 +24,7 @@ from gpuwatch.model.messages import GPU_TROUBLE, role_of
 
 _Standing = Literal["stands", "doubtful", "survived"]
 _OTHER_OUTPUT = 3  # lines. With more between two errors, the program did other things.
-_TALKS_ON = 8  # lines, which is more than an epilogue or the rest of a message usually has
+_TALKS_ON = 8  # more lines than this after an error are no mere epilogue, so the program went on
 _LONG_SETUP = 10  # warnings of a wait, which vLLM gives once a minute
 _RECENT = 64  # signs
 
@@ -32,7 +32,7 @@ _RECENT = 64  # signs
 def what_led_to_the_end(run: Log) -> Log:
     story = _Story(run)
     kept = [each for each in map(story.judged, run.signs) if each is not None]
-    # What a traceback's own lines say goes with it.
+    # When a traceback is set aside, so are the signs that were found in its own lines.
     left = {each.last_line for each in kept if isinstance(each, Raised)}
     gone = {each.last_line for each in run.signs if isinstance(each, Raised)} - left
     kept = [each for each in kept if not (isinstance(each, Noted) and each.line in gone)]
@@ -54,7 +54,7 @@ class _Story:
         self._judged = list(map(_lines_of, filter(_is_judged_whole, run.signs[-4 * _RECENT :])))
 
     def judged(self, sign: Sign) -> Sign | None:
-        """None if the job lived through it."""
+        """The sign as it counts towards the verdict, or None if the job lived through it."""
         if sign.harmless:
             return sign
         if isinstance(sign, Raised):
@@ -80,12 +80,13 @@ class _Story:
             return "survived"
         if signs.is_of_a_thread(raised) and not (worked or GPU_TROUBLE.search(raised.message)):
             return self._of_a_thread(raised, finished)
-        if raised.rooted and not raised.logged:  # which is how Python prints one that it dies of
+        # This is how Python prints an exception that it dies of.
+        if raised.rooted and not raised.logged:
             if not worked:
                 return "stands" if not raised.retried else "survived" if finished else "doubtful"
             if handled or (finished and life.reached_its_last_step):
                 return "survived"
-            if life.surely_went_on(end):  # which may be the work of other processes
+            if life.surely_went_on(end):  # that work may be another process's
                 return "doubtful" if life.worked_before(raised.line) else "survived"
             # Python writes a traceback at once, and a piped stdout only as it exits.
             return "doubtful" if finished or self._recurs(raised) else "stands"
@@ -94,13 +95,17 @@ class _Story:
         caught = not raised.rooted and (handled or ends_well or life.stepped_after(end))
         if worked or caught or (handled and finished):
             return "survived"
-        # Something caught it, and the program had more to say.
+        # Something caught the exception, and the program went on printing.
         talks_on = not raised.rooted and self.run.lines - end > _TALKS_ON and not self._fails
         early = talks_on and not life.worked_before(end) and not GPU_TROUBLE.search(raised.message)
         return "doubtful" if handled or finished or early else "stands"
 
     def _of_a_thread(self, raised: Raised, finished: bool) -> _Standing:
-        """Its process lives on, so it is a cause only of a wait that nobody was left to end."""
+        """Judges a thread's exception.
+
+        Its process lives on, so it can only be the cause of a wait that the thread should have
+        ended.
+        """
         later = (sign for sign in self.run.signs[-_RECENT:] if sign.line > raised.end)
         if any(map(signs.ends_a_wait, later)):
             return "stands"
@@ -125,7 +130,9 @@ class _Story:
         return early and apart and ends_otherwise and not signs.ends_a_process(raised)
 
     def _recurs(self, raised: Raised) -> bool:
-        """As one does that a script catches and prints in its outermost loop."""
+        """Whether the same error comes again and again, as when a script catches and prints it in a
+        loop.
+        """
         alike = (sign for sign in self.run.signs[-_RECENT:] if sign.frames == raised.frames)
         return any(abs(sign.line - raised.line) > raised.end - raised.line + 2 for sign in alike)
 
@@ -148,7 +155,10 @@ class _Story:
 
 
 def _without_an_orderly_shutdown(run: Log, life: Life) -> Log:
-    """The parts of a server complain of each other as they stop, but only once it was told to."""
+    """Drops the errors that follow a request to shut down.
+
+    The parts of a server complain of each other as they stop.
+    """
     begun = next((m.line for m in run.marked(Landmark.SHUTDOWN) if not life.went_on(m.line)), None)
     if begun is None:
         return run
@@ -165,7 +175,9 @@ def _without_an_orderly_shutdown(run: Log, life: Life) -> Log:
 
 
 def _is_judged_whole(sign: Sign) -> bool:
-    """Its lines are not suspected one by one, whether or not the job lived through it."""
+    """Whether the sign is judged as a whole, so that its single lines are not also counted as
+    unexplained errors.
+    """
     waits = isinstance(sign, Noted) and sign.known.role == "wait"
     raised = isinstance(sign, Raised) and bool(sign.error)
     return sign.harmless or waits or raised or isinstance(sign, GpuError)

@@ -33,7 +33,7 @@ class Timeline:
         evaluating = {each for each in distinct if meanings.shows("evaluates", each.stack.frames)}
         models = {each for each in distinct if shown[each] is Phase.COMPUTE}
         self.has_a_model = bool(models)
-        # A job that does nothing but evaluate is not kept from anything by that.
+        # Evaluation is a loss only in a job that also trains.
         evaluating = evaluating if models - evaluating else set()
         known = {}
         for each in distinct:
@@ -80,7 +80,7 @@ def _guessed(sample: Sample, *, has_a_model: bool) -> Phase:
 
 
 def is_reading(sample: Sample) -> bool:
-    """From a disk or over the network, and not from the pipe of a queue."""
+    """Whether it reads from a disk or the network, as opposed to the pipe of a queue."""
     on_top = list(meanings.on_top(sample.stack.frames))
     if sample.thread is Thread.RUNS or meanings.shows("reads_a_queue", on_top):
         return False
@@ -88,7 +88,7 @@ def is_reading(sample: Sample) -> bool:
 
 
 def is_at_work(sample: Sample) -> bool:
-    """Of a worker or a thread that feeds the job."""
+    """Whether a worker or a thread that feeds the job is at work, and not waiting for a task."""
     frames = sample.stack.frames
     if (duty := meanings.duty_of(frames)) is not None:
         return not duty.resting

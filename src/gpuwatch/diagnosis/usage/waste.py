@@ -12,7 +12,7 @@ from gpuwatch.model.stacks import Frame, user_frame
 
 WORTH_CHANGING = 0.15  # of the job's time
 _LEAST_SAMPLES = 60
-_HOST_CODE = 0.3  # more is asked of this, as it is whatever no other phase claims
+_HOST_CODE = 0.3  # the bar for "other" code is higher, as it is only what no known phase claims
 _CROWDED = 1.4  # busy threads for each core
 
 
@@ -45,7 +45,10 @@ def _short_of_cores(timeline: Timeline, threads: int) -> Underuse | None:
 
 def _in_phases(timeline: Timeline) -> Iterator[Underuse]:
     def found(waste: Waste, belongs: Callable[[Placed], bool], times: int) -> Iterator[Underuse]:
-        """What happens fewer `times` than that may be the job's start, or happen once an hour."""
+        """The loss to one phase, if it recurs `times`.
+
+        Anything rarer may be the job's start, or happen once an hour.
+        """
         own = list(filter(belongs, timeline.placed))
         steps = (each for each in timeline.placed if belongs(each) or each.phase is Phase.COMPUTE)
         if own and sum(inside for inside, _ in groupby(steps, belongs)) >= times:
@@ -73,7 +76,10 @@ def _in_phases(timeline: Timeline) -> Iterator[Underuse]:
 
 
 def _is_host_code(placed: Placed) -> bool:
-    """A job that sleeps means to."""
+    """Whether it runs its own code outside the model.
+
+    A sleep does not count, as it is on purpose.
+    """
     runs = placed.sample.thread is Thread.RUNS and not placed.sample.collecting
     return runs and placed.phase is Phase.OTHER and not placed.evaluates
 

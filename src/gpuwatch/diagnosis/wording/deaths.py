@@ -93,7 +93,7 @@ def death_finding(verdict: DeathVerdict, aftermath: Aftermath, *, root: bool = T
 
 
 def _key(verdict: DeathVerdict, aftermath: Aftermath) -> str:
-    """Like failures of different runs share it, where it can be told that they are alike."""
+    """A key that failures of different runs share, if they can be seen to be the same bug."""
     if (fate := verdict.fate) is not None:
         gist = _VARYING.sub("", fate.failure.message[:200])
         # Two projects can each have a train.py that fails at the same line.

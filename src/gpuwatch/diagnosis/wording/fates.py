@@ -21,7 +21,7 @@ from gpuwatch.model.text import signal_name, size
 
 _TRACE_IT = "Start it with `gpuwatch run -- CMD`, or set watch.attach, to get the stack."
 _RERUN_IT = "The log has no stack. Rerun it under `gpuwatch run`, or with PYTHONFAULTHANDLER=1."
-# Such a name stands for any of a thousand callers.
+# Names such as these are shared by many unrelated callers, so they say nothing.
 _TEMPLATE = re.compile(
     r"^(std|c10|pybind11|Eigen|at::(vec|internal))::|callback_fn|operator\(\)|lambda|_omp_fn|_loop"
 )
@@ -54,7 +54,7 @@ def _where_the_stack_is(aftermath: Aftermath) -> str:
 
 
 def words_for(fate: Fate, aftermath: Aftermath, *, several: bool) -> Words:
-    """The text follows the name of whoever ended so."""
+    """Words for how a process ended. The text is to follow that process's name."""
     failure, death = fate.failure, fate.failure.death
     match fate.ending:
         case _ if death is not None and death.evicted:

@@ -159,7 +159,7 @@ def _evidence(verdict: HangVerdict, *, recorded: bool) -> str:
 
 def _culprits(verdict: HangVerdict) -> Iterator[Culprit]:
     ranks = verdict.job.processes
-    # Not by pid, which ranks on different hosts can share.
+    # The key is not the pid, which ranks on different hosts can share.
     calls = {id(ranks[index]): wait.entry for index, wait in verdict.waits.items()}
     calls |= {id(ranks[index]): entry for index, entry in verdict.calls.items()}
     for reason in verdict.reasons:

@@ -15,7 +15,8 @@ from gpuwatch.model.machine import MachineVerdict, Trouble
 from gpuwatch.model.report import Source
 from gpuwatch.model.text import count, duration, size, spans, who
 
-_LINES, _EVENTS = 8, 4  # of one GPU: those that are kept, and those that are named
+# The most log lines that are kept of one GPU, and the most events that are named.
+_LINES, _EVENTS = 8, 4
 _STUCK_DRIVER = "Jobs on these GPUs may be stuck too. See dmesg; a reboot is the usual repair."
 
 
@@ -68,7 +69,10 @@ def machine_finding(verdict: MachineVerdict, host: str | None, driver: Source | 
 
 
 def caused_by(finding: Finding, cause: Finding, identifier: str, *, sure: bool = True) -> Finding:
-    """`sure` is that the job used the GPU or port that `cause` is about."""
+    """Adds the fault as the likely cause.
+
+    `sure` says that the job is known to have used its device.
+    """
     used = "uses that port" if cause.adapter else "ran on that GPU"
     if cause.kind is Kind.LINK_FAULT and not cause.adapter:
         used = "ran on that host"
@@ -78,7 +82,10 @@ def caused_by(finding: Finding, cause: Finding, identifier: str, *, sure: bool =
 
 
 def _authors(verdict: MachineVerdict) -> list[int]:
-    """With a hardware Xid, the process that the line names can be a bystander."""
+    """The processes that caused the Xid.
+
+    With a hardware Xid, the one that the line names can be a bystander.
+    """
     own = (event for event, _ in verdict.events if verdict.scope == "job" or event.ring)
     return list(dict.fromkeys(event.pid for event in own if event.pid))[:_LINES]
 

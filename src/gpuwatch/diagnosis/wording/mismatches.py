@@ -68,7 +68,8 @@ def _side(branch: Branch, verdict: HangVerdict) -> str:
     beneath = [str(name) for name, _ in itertools.groupby(called)]
     if len(beneath) > _BENEATH:
         beneath[_BENEATH:] = ["..."]
-    # A rank that died unseen had no look, but its peer's earlier steps made the same call.
+    # A rank that died before it was read has no stack, but its peer made the same call in earlier
+    # steps.
     earlier = (e for rank in verdict.job.ranks for e in rank.collectives[:-1] if e.module)
     alike = (entry.module for entry in earlier if entry.frames == branch.call.frames)
     module = f" for module {name}" if (name := branch.call.module or next(alike, None)) else ""
@@ -77,7 +78,10 @@ def _side(branch: Branch, verdict: HangVerdict) -> str:
 
 
 def _modules(verdict: HangVerdict) -> str:
-    """One line of a loop over layers makes the calls for all of them."""
+    """The FSDP modules behind the calls.
+
+    They tell the calls apart where one line of a loop makes them for every layer.
+    """
     ranks: dict[str, list[RankState]] = {}
     for index, call in verdict.calls.items():
         if call.module:

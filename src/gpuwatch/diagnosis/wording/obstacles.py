@@ -38,7 +38,10 @@ def chain_rows(rank: RankState, job: JobState) -> Iterator[ChainRow]:
 
 
 def why(rank: RankState, job: JobState, advice: str = "") -> Words:
-    """The text is a predicate. `advice` stands where the chain gives none."""
+    """What the rank does, as words to follow its name.
+
+    `advice` is used if its chain suggests none.
+    """
     links, thrown, clauses = rank.obstacles, rank.thrown, _clauses(rank, job)
     leads_on = len(links) > 1 and links[0].kind in (Blocker.WORKER, Blocker.TASK)
     if leads_on:
@@ -105,7 +108,7 @@ def _gist(rank: RankState) -> object:
 
 
 def _shown(target: str | None) -> str | None:
-    """An address or a pipe's number means nothing to a reader."""
+    """The target, unless it is an address or a pipe's number, which mean nothing to a reader."""
     return None if target is None or target.startswith(("0x", "pipe:")) else target
 
 
@@ -216,14 +219,14 @@ def _on_socket(link: Obstacle, holder: str | None) -> str:
 
 
 def _remedy(link: Obstacle, links: Sequence[Obstacle], job: JobState) -> str:
-    """Empty for a link that is only on the way, where an earlier one says what to do."""
+    """What to do about this link of the chain. It is empty if an earlier link should say that."""
     in_family = all(x.kind in WITHIN_PROGRAM or x.presumed for x in links[: links.index(link)])
     if link.holder and link.holder.stopped:
         return f"Resume it with `kill -CONT {link.holder.pid}`."
     if link.holder and link.holder.working and link.kind not in WITHIN_PROGRAM:
         return "Nothing to do if that work ends in time."
     if not in_family:
-        return ""  # what holds up another program is that program's affair
+        return ""  # the user can do nothing about what holds up another program
     if link.ended is not None:
         place = f"See {link.ended.frame}. " * (link.ended.frame is not None)
         return place + _AFTER_A_DEATH.get(link.kind, _HAND_OVER)
@@ -245,7 +248,10 @@ def _remedy(link: Obstacle, links: Sequence[Obstacle], job: JobState) -> str:
 
 
 def _asks_store(link: Obstacle, job: JobState) -> bool:
-    """Only ports are compared, as the job may give the store's host by name."""
+    """Whether the socket leads to the job's store.
+
+    Only ports are compared, as the job may give the store's host by name.
+    """
     if link.kind is not Blocker.SOCKET or link.stage or link.writing:
         return False
     ports = [address.rpartition(":")[2] for address in (link.target, job.origin.address) if address]

@@ -39,7 +39,7 @@ def subject(ranks: Sequence[RankState], one: str, several: str) -> str:
 
 
 def python_stacks(ranks: Iterable[RankState]) -> tuple[ProcessStack, ...]:
-    """Of a crowd of threads, one for each place."""
+    """The processes' Python stacks. Where very many threads are at one place, only one is kept."""
 
     def stack(rank: RankState) -> ProcessStack:
         if len(rank.threads) <= _CROWD:

@@ -192,7 +192,10 @@ def words_for(reason: Reason, verdict: HangVerdict) -> Words:
 
 
 def _owed(wait: Wait) -> str:
-    """What an absent rank owes to one that waits in a transfer is the other side of it."""
+    """The call that an absent rank has yet to make.
+
+    For a waiting send that is the recv, and the reverse.
+    """
     op = operation(wait)
     other = COUNTERPART.get(op.removeprefix("i"), "transfer")
     return f"the matching {other}" if wait.is_transfer else op

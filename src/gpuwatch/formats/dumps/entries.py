@@ -90,7 +90,7 @@ class Dump(Struct):
 
 class _Peekable(io.BytesIO):
     def peek(self, size: int) -> bytes:
-        """With this, the unpickler takes all the data at once and does not call for each opcode."""
+        """Lets the unpickler take all the data at once, instead of a `read` for each opcode."""
         return self.getvalue()[self.tell() :]
 
 

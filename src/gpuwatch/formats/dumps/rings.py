@@ -89,7 +89,9 @@ def reduce_dump(dump: Dump, wanted: Sequence[Call] = ()) -> Ring:
 
 
 def _is_hooked(entry: Entry) -> bool:
-    """Recorded as from torch 2.15 on: there are no batches, and operations are counted from 0."""
+    """Whether the entries are in the style of torch 2.15 and later, which has no batches and counts
+    operations from 0.
+    """
     counted_from_0 = entry.op_id == entry.collective_seq_id + entry.p2p_seq_id - 1
     backend = entry.profiling_name.partition(":")[0]
     return backend in ("nccl2", "nccl-lazy") or (backend == "gloo" and counted_from_0)
@@ -130,7 +132,8 @@ def _pieces(
             pieces.update(indexes)
             in_flight.update(indexes if after in pending else ())
         elif entry.is_p2p and transfer:
-            # The status holds whichever counter moved last, so it must not be the other one.
+            # A group's status holds the number of its last collective or of its last transfer,
+            # whichever came later, so the two must be told apart.
             over = drained_at not in (None, entry.collective_seq_id)
             pieces.update(indexes if over or batched or len(indexes) > 1 else ())
     return pieces, in_flight
@@ -146,7 +149,7 @@ def _same_batch(piece: Entry, closing: Entry) -> bool:
 
 def _digest(entries: GroupEntries, pieces: set[int]) -> tuple[bytes, bytes]:
     calls = {kind: collective(sample) for kind, sample in entries.samples.items()}
-    # Workers are forks, so they hash alike. 0 stands for an entry that can't be compared.
+    # The parsers are forks, so their hashes agree. 0 stands for an entry that can't be compared.
     by_kind = {
         kind: 0 if call.p2p or call.op == "coalesced" else hash(signature(call))
         for kind, call in calls.items()

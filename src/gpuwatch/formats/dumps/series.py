@@ -53,14 +53,19 @@ class DumpedJob:
 
     @property
     def stated_size(self) -> int | None:
-        """gloo lists only the members of the group that was made last."""
+        """The job's size, as far as the dumps state it.
+
+        gloo lists only the members of the group that was made last.
+        """
         ring = next(iter(self.dumps.values())).ring
         only_default = ring.counts.keys() == {0} and set(ring.names.values()) == {"0"}
         listed = parse_ranks(ring.members.get("0") or ring.members.get("", "") * only_default)
         return len(listed) if listed and listed[-1] == len(listed) - 1 else None
 
     def accepts(self, other: "DumpedJob") -> bool:
-        """Another host's part of the job, or the same dumps in another form."""
+        """Whether the other series is part of this job: another host's dumps, or the same ones in
+        another format.
+        """
         shared = self.dumps.keys() & other.dumps.keys()
         return len({self.stated_size, other.stated_size} - {None}) < 2 and all(
             _last_call(self.dumps[rank]) == _last_call(other.dumps[rank]) for rank in shared
@@ -129,7 +134,7 @@ def _counted_entries(rings: Mapping[int, Ring]) -> dict[int, list[Collective]]:
     """Entries that stand for finished calls which an active-only dump or a full ring leaves out."""
     waited_in: dict[str, str] = {}  # group -> backend
     awaited: dict[str, int] = {}  # group -> its first unfinished call
-    mixed = set()  # there the counters may be those of transfers
+    mixed = set()  # groups with transfers, whose counters may count those instead
     ids: dict[int, Counter[str]] = defaultdict(Counter)
     for ring in rings.values():
         for entry in (entry for entry in ring.entries if not entry.done and not entry.p2p):

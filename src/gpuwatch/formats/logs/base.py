@@ -77,9 +77,10 @@ class OpenLog(Log):
 
 
 class Reader:
-    """It is given each line that holds one of its CUES, and every line while it is `busy`.
+    """Reads one format.
 
-    A cue is plain text of up to 48 characters. It may end with a newline.
+    It is given each line that holds one of its CUES, and every line while it is `busy`. A cue is
+    plain text of up to 48 characters, and may end with a newline.
     """
 
     CUES: tuple[str, ...] = ()

@@ -11,7 +11,8 @@ _HELD = 1 << 20  # of an unfinished line
 _SEARCHED = 16 << 20  # of one line, from its start. Its end is searched too.
 _OVERLAP = 4096
 _BAR = re.compile(rb"%\||it/s|s/it")
-# A bar ends with a bracket, or with spaces over the last one. A message would end with a newline.
+# A progress bar ends with a bracket, or with spaces that cover its last drawing. A message ends
+# with a newline.
 _REDRAWN = re.compile(rb"\r[^\r\n]*+(?<=[\] ])(?=\r)")
 
 
@@ -23,10 +24,11 @@ def whole_lines(blocks: Iterable[bytes], passed_over: Callable[[str], None]) -> 
             old_mac = b"\r" in block[:-1] and b"\n" not in block and not _BAR.search(block)
         if old_mac:
             block = block.replace(b"\r", b"\n")
-        if b"\xa0" in block:  # what a browser makes of spaces
+        if b"\xa0" in block:  # text that was copied from a browser has no-break spaces
             block = block.replace(b"\xc2\xa0", b" ")
         if b"\0" in block:
-            unbroken += block.count(0) // 16  # so that a stream of zeros ends too
+            # Zeros count towards the limit, so that an endless stream of them is refused too.
+            unbroken += block.count(0) // 16
             block = block.replace(b"\0", b"")
         if (end := block.rfind(b"\n") + 1) > 0:
             yield unwrapper.joined(_undrawn(rest + block[:end]))

@@ -18,7 +18,7 @@ _PLENTIFUL = (*_WORK, Landmark.LIFE, Landmark.SETUP, Landmark.DONE)
 _ONCE = (Landmark.DUMP, Landmark.WEB_PAGE, Landmark.REPEAT, Landmark.SHUTDOWN)
 _MAX_MARKS, _MAX_SUSPECTS, _SEARCHED = 4096, 1024, 300
 _ENOUGH = 8  # marks of work since the last error, after which no more need be looked for
-_AT_WORK = 4  # likewise, going back from the end
+_AT_WORK = 4  # the marks of work that are looked for, going back from the log's end
 _OPENING, _LETTERS = 10, 10  # the lines of a log's opening, and the letters that each needs
 _LEVEL = re.compile(r"\b(?:INFO|DEBUG)\b|\[[ID]\]")
 _LONG_NUMBERS = re.compile(r"\d\d+\b(?! [A-Z])")  # all but an HTTP status
@@ -41,7 +41,7 @@ class Course:
     def __init__(self, log: OpenLog) -> None:
         self._log = log
         self._said: set[Landmark] = set()  # since the last error
-        self._work = 0  # likewise
+        self._work = 0  # marks of work since the last error
         self._last_error: object = None
         self._thin_at = _MAX_MARKS
         self._last_text = ""
@@ -54,7 +54,9 @@ class Course:
         return [raw for _, raw in lines]
 
     def _opens_again(self, raw: bytes, line: Line) -> bool:
-        """Only what came before the first error is an opening."""
+        """Whether the line repeats one of the log's first lines, of those that came before any
+        error.
+        """
         first = self._opening.get(outline(raw), line.number)
         return first < line.number and all(first < sign.line for sign in self._log.signs[:1])
 
@@ -108,7 +110,7 @@ class Course:
             log.started_at = mark.line
         log.marks.append(mark)
         if len(log.marks) > self._thin_at:
-            # Every other one of the older marks still shows where the job was at work.
+            # Half of the older marks are dropped. The rest still show where the job was at work.
             older = enumerate(log.marks[: -_MAX_MARKS // 4])
             kept = [each for n, each in older if n % 2 or each.what not in _PLENTIFUL]
             log.marks = kept[-4 * _MAX_MARKS :] + log.marks[-_MAX_MARKS // 4 :]

@@ -13,7 +13,7 @@ from gpuwatch.model.stacks import Frame
 
 _MAX_OPEN = 1 << 12
 _FIRST_LINES = 3  # a report that starts in them may have lost its heading
-# A test's name or a grep command may quote these words. A report ends its line with them.
+# A test's name or a grep command may quote these words, so they count only at the end of a line.
 _FATAL = re.compile(r"(?<![\[\"'`])Fatal Python error: ([^\"'`\]]{1,300})$")
 _TIMER = re.compile(r"(?<!\w)Timeout \((\d{1,4}:\d\d:\d\d)(?:\.\d+)?\)!$|\+{5} Timeout \+{5}")
 _THREAD = re.compile(
@@ -193,7 +193,7 @@ def _beginning(line: Line) -> Fault | None:
         _describe(fault, text)
         fault.message = match[1]
         return fault
-    if line.level == "F" and text:  # glog and its heirs abort after any such line
+    if line.level == "F" and text:  # glog and the loggers derived from it abort after any such line
         return Fault(form="check", signal=signal.SIGABRT, message=text)
     return None
 

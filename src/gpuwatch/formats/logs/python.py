@@ -13,7 +13,9 @@ from gpuwatch.model.logs import Raised, Speaker
 from gpuwatch.model.stacks import Frame
 
 HEAD_LINES = 120  # in which a log that was cut off may begin inside a report
-_NEXT, _AFTERMATH, _BUFFERED = 4, 40, 5000  # lines
+# Distances in lines: to a traceback's next line, to what may still follow it, and across buffered
+# output.
+_NEXT, _AFTERMATH, _BUFFERED = 4, 40, 5000
 _MAX_OPEN = 1 << 14
 _HEADER = re.compile(r"(Original |Exception Group )?(?<!C\+\+ )Traceback \(most recent call last\)")
 _FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9})(?:,? in (\S{1,300}))?')
@@ -48,7 +50,7 @@ _NCCL_DETAIL = ("nccl", "socket", "Net", "NET", "Last error")
 _ANNOUNCED = re.compile(
     r"\b(?:ERROR|CRITICAL|FATAL|[Cc]aught)\b" r"|(?:rror|xception|ailed)\b(?! in thread).*:\s*$"
 )
-_HYDRA = b"Error executing job with overrides"  # it prints the traceback, and exits
+_HYDRA = b"Error executing job with overrides"  # Hydra then prints the traceback, and exits
 _IMPORTED = re.compile(r"-packages/(?!.*(?:main|cli|launch|run|train|server)\w*\.py$)")
 _OUTERMOST = ("<module>", "_run_module_as_main")
 
@@ -67,7 +69,7 @@ class _Block:
     earlier: Raised | None = None  # in its chain
     outer: list[Frame] = field(default_factory=list)  # where a worker's error was raised again
     after: int | None = None  # lines seen since it ended
-    warned: bool = False  # the line before it is a warning, or less
+    warned: bool = False  # the line before it was logged as a warning or at a lower level
     chained: bool = False
     sources: set[str] = field(default_factory=set)  # the lines of code that it quotes, if mixed
     cell: str | None = None  # the error that heads IPython's traceback, and ends it
@@ -345,7 +347,10 @@ def _unmixed(message: str, error: str, sources: Iterable[str] = ()) -> str:
 
 
 def _says_more(earlier: Raised, later: Raised) -> bool:
-    """Of a chain the last exception counts, unless it is only what the earlier one led to."""
+    """Whether this exception of a chain is the one to report.
+
+    That is the last one, unless it only followed from the earlier one.
+    """
     if messages.role_of(later.error, later.message) in ("peer", "relay", "timeout"):
         return messages.role_of(earlier.error, earlier.message) != "relay" and (
             earlier.error.rpartition(".")[2] != "Empty"

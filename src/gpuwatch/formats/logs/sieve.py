@@ -75,12 +75,14 @@ class Cues:
 class Sieve:
     def __init__(self, cues: Cues) -> None:
         self._cues = cues
-        self._seen: set[bytes] = set()  # outlines and names, in blocks that were full of cues
+        # The outlines and process names seen so far in blocks that were full of cues.
+        self._seen: set[bytes] = set()
         self._before = b""
         self.lines = 0
         self.skipped = False
         self._watched: dict[bytes, bytes] = {}  # by a line's outline, plain text to find it by
-        self._troubled = False  # it has met a cue. Until then there is no error to see past.
+        # Whether a cue has been met; before that, no sample of the job's work is needed.
+        self._troubled = False
         self._curious: Callable[[], bool] = bool
 
     def watch_for(self, lines: Iterable[bytes]) -> None:

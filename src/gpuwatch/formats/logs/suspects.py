@@ -5,7 +5,7 @@ import re
 from gpuwatch.formats.logs.base import Line
 from gpuwatch.model.logs import Suspect
 
-# Each of the patterns below needs one of these, which a line is quicker searched for.
+# Each pattern below contains one of these words, and searching a line for them first is quicker.
 _ANY = re.compile(
     "err|exception|fail|fatal|panic|critical|abort|kill|terminat|exit|return|core d|timed out|died"
     "|crash|unable|cannot|could not|denied|refused|no such|not found|memory|fault|warn|stuck|stall"

@@ -73,7 +73,8 @@ class Watchdogs(Reader):
     def _timed_out(self, line: Line, match: re.Match[str]) -> None:
         number, seq, op, sent, received, timeout = match.groups()
         group_rank = _in_group(Watchdog(), line.text).group_rank if number is None else int(number)
-        # It is said again when it is thrown, and by terminate, which has no rank in its prefix.
+        # The message is printed again when it is thrown, and once more by terminate, with no rank
+        # in its prefix.
         sign = self._latest.get((line.speaker, group_rank))
         if sign is None and line.speaker.rank is None and "what():" in line.text:
             sign = self._latest.get((line.speaker.stream._replace(rank=-1), group_rank))

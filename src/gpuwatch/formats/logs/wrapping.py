@@ -15,7 +15,10 @@ _BEGINS = re.compile(r'\[rank\d|Traceback \(| *File "|={5}')
 
 
 class Unwrapper:
-    """It goes by the first block that has a long line."""
+    """Joins lines that a terminal or a program has wrapped.
+
+    The width is judged from the first block with a long line.
+    """
 
     def __init__(self) -> None:
         self._width: int | None = None  # 0 if the log is not wrapped

@@ -106,9 +106,8 @@ class Rank(Struct, frozen=True, omit_defaults=True):
     traffic: int | None = None
     gpu_mode: tuple[GpuMode, Age] | None = None
     gpu_worked: Age | None = None
-    rests: bool = (
-        False  # only in earlier files, where obstacles do not say that it waits for requests
-    )
+    # It waits for requests. Only earlier releases wrote this; now its obstacles say so.
+    rests: bool = False
     communicators: tuple[Communicator, ...] = ()
     role: str | None = None
     has_optimizer: bool = False

@@ -45,7 +45,10 @@ _WAYS: tuple[Callable[[Thread, Syscall], Step | None], ...] = (
 def follow(
     thread: Thread, ranks: Collection[int], spin_of: Callable[[Thread], Obstacle | None]
 ) -> Iterator[Obstacle]:
-    """It ends at another of the `ranks`, whose own wait is known, and at another user's process."""
+    """The chain of waits from a thread.
+
+    It stops at another of the `ranks`, whose own wait is known, and at another user's process.
+    """
     origin, seen, own = thread.process.pid, set[int](), True
     while len(seen) < _LONGEST:
         seen.add(thread.tid)
@@ -122,7 +125,9 @@ def _completed(thread: Thread, step: Step, seen: Collection[int]) -> Step:
 
 
 def _likeliest_holder(thread: Thread, obstacle: Obstacle, seen: Collection[int]) -> Thread | None:
-    """Of the threads that do the job's work, the one whose own wait says the most."""
+    """A guess at who should end the wait: of the threads that run the job's own code, the one whose
+    wait says the most.
+    """
     process = thread.process
     if thread.python and thread.python.holds_gil:
         others = thread.others()[:_MOST_THREADS]

@@ -28,7 +28,9 @@ _Death = tuple[str, Thrown, Sequence[Frame]]  # "thread" or "task", its exceptio
 
 
 def feeder(thread: Thread, waiting: Sequence[PyFrame], call: str | None) -> Ended | None:
-    """The last one to die whose code would have ended a wait in `call`, such as "Queue.get"."""
+    """The last thread or task to die whose code would have ended a wait in `call`, such as
+    "Queue.get".
+    """
     wakes = re.compile(rf"\.({_WAKERS.get((call or '').rpartition('.')[2], _ANY_WAKER)})\(")
     output = thread.process.host.output()
     for kind, thrown, frames in (*_in_variables(thread, waiting), *reversed(_in_output(output))):
@@ -39,7 +41,10 @@ def feeder(thread: Thread, waiting: Sequence[PyFrame], call: str | None) -> Ende
 
 
 def _in_variables(thread: Thread, waiting: Sequence[PyFrame]) -> Iterator[_Death]:
-    """A task or a future keeps its exception to itself for as long as somebody refers to it."""
+    """Deaths that the frames' variables show.
+
+    A task or a future does not print its exception while something refers to it.
+    """
     if (python := thread.process.interpreter) is None:
         return
     for address, kind in thread.nearby(waiting):
@@ -74,7 +79,10 @@ def _in_output(text: str) -> list[_Death]:
 
 
 def child(thread: Thread) -> Ended | None:
-    """One that failed. It is a zombie until it is reaped, and its Process has the status then."""
+    """A child that has failed.
+
+    Until it is reaped it is a zombie, and afterwards its Process object has the exit status.
+    """
     process, host = thread.process, thread.process.host
     children = (host.stats[pid] for pid in host.children(process.pid))
     codes: dict[int | None, int | None] = {

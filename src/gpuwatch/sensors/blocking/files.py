@@ -23,7 +23,7 @@ _BY_PATH = ("open", "stat", "lstat", "access", "mkdir", "rename", "unlink", "sta
 _BY_PATH_AT = ("openat", "fstatat", "statx", "faccessat", "mkdirat", "renameat", "unlinkat")
 _WAITING_LOCKS = (7, 38)  # fcntl's F_SETLKW and F_OFD_SETLKW
 _POLL_OUT, _CURRENT_FOLDER = 4, -100
-_SOON = 5.0  # seconds. Most sockets have a longer timeout, which does not wake them unasked.
+_SOON = 5.0  # seconds. A socket with a longer timeout than this is treated as having none.
 _MOST_WATCHED = 8
 
 
@@ -46,7 +46,11 @@ def _as_int(word: int) -> int:
 
 
 def lock_holder(process: Process, path: str, inode: int) -> Thread | None:
-    """A lock lives on in the children of the process that took it, and inodes repeat on mounts."""
+    """Who holds the file's lock.
+
+    The pid in /proc/locks is not enough, as a lock lives on in that process's children, and inode
+    numbers repeat across mounts.
+    """
     if not (takers := [lock.pid for lock in descriptors.locks() if lock.inode == inode]):
         return None
     pids = dict.fromkeys([*takers, *process.host.nearest_first(process.pid), process.pid])

@@ -68,7 +68,7 @@ def _joined(thread: Thread) -> Thread | None:
 
 
 def _signal(thread: Thread) -> str | None:
-    """The standard library's call in which it waits for another thread's word."""
+    """The standard library's call, such as Event.wait, in which it waits for another thread."""
     outermost = None
     for frame in thread.py_frames:
         if not is_stdlib(frame.code.file) or frame.code.name in ("run", "_run", "_bootstrap"):
@@ -79,7 +79,7 @@ def _signal(thread: Thread) -> str | None:
 
 
 def _cannot_wake(call: Syscall | None) -> bool:
-    """By itself, or by any other process."""
+    """Whether neither a timeout nor another process can end the wait."""
     if call is None or call.name != "futex":
         return False
     return bool(call.arguments[1] & _PRIVATE) and not call.arguments[3]

@@ -130,7 +130,8 @@ class _Looks:
             if moved and not self._has_optimizer:
                 self._has_optimizer = _has_optimizer(lead)
         self._obstacles, self._thrown = tuple(obstacles), thrown
-        # As the answer arrives the rank waits for other things, and its wait for those is new.
+        # Once the answer arrives, the rank waits for other things, and those waits are timed
+        # afresh.
         others = (o for o in obstacles if o.kind not in WITHIN_PROGRAM and not o.presumed)
         if any(each.holder and each.holder.working for each in others):
             self._served_at = now
@@ -154,7 +155,11 @@ class _Looks:
         ]
 
     def _with_work(self, host: Host, party: Party, own: set[int], now: float) -> Party:
-        """The job's `own` processes don't count for a holder above them, such as its shell."""
+        """Marks the holders that are at work.
+
+        The job's `own` processes do not count as the work of a holder above them, such as its
+        shell.
+        """
         stats = [host.stats[pid] for pid in host.family(party.pid, own) if pid in host.stats]
         cpu = sum(stat.cpu + stat.reaped_cpu for stat in stats)
         at, before = self._cpu.get(party.pid, (now, cpu))

@@ -39,7 +39,10 @@ def wait_on_lock(thread: Thread, call: procfs.Syscall) -> Step | None:
 
 
 def _in_a_with_block(thread: Thread, python: Interpreter, lock: int, link: Obstacle) -> Step | None:
-    """A signal handler or a finaliser can want the lock that a frame beneath it holds."""
+    """The frame that holds the lock in a `with` block.
+
+    It can be the waiter's own, as a signal handler or a finaliser may interrupt such a block.
+    """
     for holder in (thread, *thread.others()[:_MOST_THREADS]):
         for frame in holder.py_frames[:_MOST_FRAMES]:
             _, *around = list(Scope(holder, python, frame).entered()) or [[]]
@@ -60,12 +63,15 @@ def _owned(process: Process, owner: int, link: Obstacle) -> Step | None:
 
 
 def _shared(thread: Thread, lock: int, link: Obstacle) -> Step | None:
-    """Each process counts its own hold. A fork has the lock's object at the same address."""
+    """The holder of a lock between processes.
+
+    Each process counts its own hold, and a fork has the lock's object at the same address.
+    """
     own = thread.process
     (semaphore,) = struct.unpack("<Q", own.read(lock + 16, 8))
     path = next((m.path for m in procfs.mappings(own.pid) if m.start <= semaphore < m.end), None)
     greatest, name = struct.unpack("<i8xQ", own.read(lock + _OWNER + 12, 20))
-    # One that has a name is for spawned processes, which keep their objects elsewhere.
+    # A lock with a name is for spawned processes, whose objects are at other addresses.
     if path is None or greatest != 1 or name:
         return None
     for process in own.host.sharing(path, own.pid):

@@ -85,7 +85,10 @@ def _awaiting_removal(tree: ast.AST) -> set[ast.AST]:
 
 
 def _of_lock_object(thread: Thread, python: Interpreter, frame: PyFrame) -> Step | None:
-    """A lock class tries for its file in another method, so the path is found by its name."""
+    """The file that a lock class polls for.
+
+    It does so in another method, so the path is found among the object's attributes.
+    """
     for name, address in _variables(thread, python, frame):
         if _LOCK_PATH.fullmatch(name) and (path := thread.text(address)):
             return _describe(thread, path, is_lock=True, awaited=False)
@@ -126,7 +129,8 @@ def _describe(thread: Thread, path: str, *, is_lock: bool, awaited: bool) -> Ste
     uptime = time.clock_gettime(time.CLOCK_BOOTTIME) - process.stat.start / procfs.TICKS
     openers = descriptors.openers(path, process.host.nearest_first(process.pid))
     holder = process.host.first_of(each.pid for each in openers)
-    # torch's builder keeps its lock open, so there, and only there, a lock shows its holder.
+    # torch's extension builder keeps its lock file open, so only for that one does an open file
+    # show the holder.
     gone = holder is None and age > uptime and bool(thread.frame_in("/file_baton.py", "wait"))
     lock = Obstacle(
         Blocker.LOCK_FILE, path, timed=True, holder_gone=gone, age=age, predates=age > uptime

@@ -11,7 +11,10 @@ from gpuwatch.system.procfs import Syscall
 
 
 def wait_on_queue(thread: Thread, call: Syscall) -> Step | None:
-    """Forked processes all hold both ends, so the descriptors don't show who should write."""
+    """The wait on a multiprocessing queue.
+
+    Forked processes all hold both ends of its pipe, so the descriptors don't show who should write.
+    """
     above = thread.py_frames[: sum(1 for _ in frames.on_top(thread.frames))]
     reads = [
         each

@@ -10,7 +10,10 @@ _LOOKS = 3  # in a row, once it has been seen to change
 
 
 class SpinWatch:
-    """Work changes a thread's native stack, and most work also faults pages in or does I/O."""
+    """Tells a spin from work.
+
+    Work changes a thread's native stack, and most work also faults pages in or does I/O.
+    """
 
     def __init__(self) -> None:
         self._counters, self._everything = Unchanged(), Unchanged()

@@ -64,7 +64,7 @@ class Host:
                     yield self.process(other)
 
     def let_go(self) -> None:
-        """Its processes refer back to it, which would keep their descriptors open."""
+        """Breaks the cycle with its processes, which would keep their descriptors open."""
         self._known = {}
 
     def first_of(self, pids: Iterable[int]) -> "Thread | None":
@@ -148,7 +148,10 @@ class Thread(NamedTuple):
 
     @property
     def runs_own_code(self) -> bool:
-        """The threads that libraries keep for their own ends wait all the time, and say nothing."""
+        """Whether the thread runs the job's code.
+
+        Libraries' own threads wait all the time, which explains nothing.
+        """
         running = self.frame_in("/threading.py", "run")
         has_task = self.frame_in("/futures/thread.py", "run") or "interval" in self.self_of(running)
         return bool(has_task) or any(map(is_user_frame, self.frames))

@@ -27,7 +27,10 @@ def wait_for_worker(thread: Thread, call: Syscall) -> Step | None:
 
 
 def busy_worker(thread: Thread, wanted: Callable[[frames.Loop], bool]) -> Step | None:
-    """Workers that have delivered wait for more to do, so the late one still has its task."""
+    """The worker that is being waited for.
+
+    Those that have delivered are waiting for more to do, so it is the one that still has a task.
+    """
     future = thread.local(thread.frame_in("/futures/_base.py", "result"), "self")
 
     def claim(step: Step) -> tuple[bool, bool]:
@@ -45,7 +48,10 @@ def busy_worker(thread: Thread, wanted: Callable[[frames.Loop], bool]) -> Step |
 
 
 def _has_lost_its_task(thread: Thread) -> bool:
-    """A Pool replaces a worker that dies, and never gives its task to another."""
+    """Whether a Pool's task died with its worker.
+
+    A Pool replaces that worker, but never gives its task to another.
+    """
     python, result = thread.process.interpreter, thread.frame_in("/pool.py", "wait", "next")
     if python is None or any(map(_is_handling, thread.others())):
         return False

@@ -10,6 +10,8 @@ _QUIET_SAMPLES = 2
 
 class CounterSource(CollectiveSource):
     def read(self, sample: Sample) -> None:
-        """They only ever explain a standstill, so a rank that moves is not asked."""
+        """Reads NCCL's counters, but only of a quiet rank, as they serve only to explain a
+        standstill.
+        """
         if not sample.moving and len(sample.before.activity) >= _QUIET_SAMPLES:
             sample.state = replace(sample.state, communicators=nccl.communicators(self.target))

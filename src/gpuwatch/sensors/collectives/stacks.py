@@ -83,7 +83,10 @@ class StackSource(CollectiveSource):
         return seen_running and self.target.python is not None and not any(t.frames for t in main)
 
     def _polling(self, lead: PyThread, call: Call | None) -> Call | None:
-        """A coroutine that awaits ucxx is resumed all the time, so it is often caught running."""
+        """Whether a coroutine polls ucxx.
+
+        Such a one is resumed all the time, so it is often caught running.
+        """
         if call is None:
             place = self._places.of(self.target.python, own_frames(lead.frames))
             if place == self._coroutine and self._yielded:

@@ -32,7 +32,7 @@ def named(objects: Objects, module_global: Global, frame: Frame) -> Frame | None
         return None
     number = None
     with contextlib.suppress(UnreadableError):
-        # The display hook is the nearest global that leads to its shell.
+        # IPython's shell is reached through sys.displayhook, the nearest global that refers to it.
         shell = attributes(objects, module_global("sys", "displayhook")).get("_trait_values", 0)
         compiler = attributes(objects, _under(objects, shell, "shell")).get("compile", 0)
         numbers = attributes(objects, compiler).get("_filename_map", 0)

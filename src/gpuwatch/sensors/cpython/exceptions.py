@@ -14,7 +14,10 @@ _CLEANERS = ("__exit__", "__aexit__")
 
 
 def uncaught(python: Interpreter) -> Thrown | None:
-    """Python keeps what it last printed. Ask only while it exits: pytest keeps failures there."""
+    """The exception that Python last printed.
+
+    Ask only while the process exits, as pytest keeps its failures in the same place.
+    """
     error = python.module_global("sys", "last_value")
     if not is_exception(python.objects, error):
         return None

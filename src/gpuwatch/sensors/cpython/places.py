@@ -14,7 +14,10 @@ _COUNTERS = 16  # of one function
 
 
 def own_frames(frames: Sequence[PyFrame]) -> Sequence[PyFrame]:
-    """The user's. Of an installed application that leaves only its script, so there all count."""
+    """The user's frames.
+
+    In an installed application that would be only its script, so there all frames count.
+    """
     own = [frame for frame in frames if is_user_frame(frame.frame)]
     return frames if all("/bin/" in frame.code.file for frame in own) else own
 
@@ -36,7 +39,10 @@ class Places:
             return hash(time.monotonic())  # it changed while being read
 
     def _state(self, python: Interpreter, frame: PyFrame) -> object:
-        """A loop's counter goes back and forth between two addresses, so its number counts too."""
+        """What is compared of a frame.
+
+        A loop's counter goes back and forth between two addresses, so its value is read too.
+        """
         addresses = python.variables(frame)
         pairs = enumerate(zip(self._last.get(frame.code, ()), addresses, strict=False))
         rebound = self._rebound.setdefault(frame.code, set())

@@ -230,7 +230,7 @@ class NvidiaSensor:
 
     def _end(self, pause: float) -> None:
         if (probe := self._probe) is not None:
-            probe.terminate()  # SIGKILL inside the driver can leave it worse off, so that is second
+            probe.terminate()  # SIGKILL inside the driver can wedge it, so SIGTERM is tried first
             for pipe in (probe.stdin, probe.stdout):
                 if pipe is not None:
                     pipe.close()

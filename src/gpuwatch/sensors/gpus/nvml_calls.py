@@ -21,7 +21,8 @@ class Calls:
     def __init__(self) -> None:
         self._missing: set[tuple[object, ...]] = set()
         self.error = 0  # NVML's code for the last call
-        self.balance = 0  # answers, less unknown errors
+        # The calls that were answered, less those that failed with an unknown error.
+        self.balance = 0
 
     def ask(self, function: str, *arguments: Any, **options: Any) -> Any:
         """An error of the whole GPU is raised."""

@@ -88,7 +88,7 @@ class SlowReadings:
             elif self._calls.error != nvml.NVML_ERROR_NOT_SUPPORTED:
                 break
         inactive = [link for link, up in active.items() if not up]
-        # That call has no word for a link that sleeps, and the field does.
+        # That call can't say that a link is asleep to save power, but this field can.
         scopes = [(_LINK_STATE, link) for link in inactive]
         states = self._calls.fields(self._handle, scopes) if scopes else []
         down = [link for link, state in zip(inactive, states, strict=True) if not state]

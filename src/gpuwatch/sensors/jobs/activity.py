@@ -77,13 +77,15 @@ class Meter:
         elif self._traced is None or self._traced[0] != wakeups:
             self._traced = wakeups, now
         held = now - self._traced[1] if self._traced else 0.0
-        # A debugger takes the cause of a stop, and gpuwatch's tracer does not.
+        # A debugger consumes the signal behind a stop and gpuwatch's tracer does not, which tells
+        # the two apart.
         cause = thread.exit_code & 0xFF if thread.state == "t" else 0
-        if thread.stopped or self._frozen():  # the last as by `docker pause`
+        if thread.stopped or self._frozen():  # frozen by its cgroup, as with `docker pause`
             return "stopped"
         if cause and held >= _OWN_TRACER_PAUSE:
             return "stopped"
-        if cause:  # a pause for its stacks is no sign of work, but the recording of its crash is
+        # A pause to take its stacks is no sign of work, but a pause to record its crash is.
+        if cause:
             return "sleeping" if thread.exit_code >> 8 == _PTRACE_EVENT_STOP else "running"
         return "stopped" if held >= _TRACER_PAUSE else _STATES.get(thread.state, "sleeping")
 
@@ -98,7 +100,10 @@ class Meter:
 
 
 def is_stopped_alone(pid: int) -> bool:
-    """Ctrl-Z needs a terminal, and a freezer or a scheduler would stop its parent too."""
+    """Whether it was stopped on its own, and not with its whole session.
+
+    Ctrl-Z needs a terminal, and a freezer or a scheduler would stop its parent too.
+    """
     own = procfs.stat(pid)
     return (
         own.state in "Tt" and not own.terminal and procfs.stat(own.parent or pid).state not in "Tt"

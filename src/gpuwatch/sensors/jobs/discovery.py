@@ -22,9 +22,9 @@ from gpuwatch.system.deadlines import Guard
 
 # A long listing is costly, and a new rank takes about as long as this pause to import torch.
 _CROWD, _PAUSE_PER_CROWD, _LONGEST_PAUSE = 500, 0.75, 4.0
-_RELISTING = (
-    2.0  # seconds, even if nothing seems to have changed, as a container may fake the count
-)
+# Processes are listed again after so many seconds even if their count is the same, as a container
+# may fake that count.
+_RELISTING = 2.0
 # The time between looks: this share of the process's age, up to so many seconds.
 _PYTHON_PACE, _OTHER_PACE = (0.05, 4.0), (0.5, 60.0)
 
@@ -38,7 +38,8 @@ class Process:
     inherited: bool = False  # stays set, so that an orphaned worker is not taken for a rank
     busy_at: float | None = None  # when it was last seen to have used the CPU
     denied: bool = False  # it is a rank, and may not be read
-    on_gpu: bool = False  # it computes on one, and no followed process answers for it
+    # It computes on a GPU, and is not below a process that is already followed.
+    on_gpu: bool = False
     role: str | None = None  # in a server whose ranks are below it
     groups: object = None  # those that its identity was worked out from
 

@@ -12,7 +12,10 @@ _DEEPEST = 3
 
 
 def employers_of(pid: int) -> list[procfs.Stat]:
-    """Its parent first. A notebook's server or a scheduler gives its children their own groups."""
+    """The processes above it that share its process group, program and stderr, its parent first.
+
+    A notebook's server or a scheduler is left out, as it gives each child a group of its own.
+    """
     found: list[procfs.Stat] = []
     with contextlib.suppress(OSError):
         own = _setting(pid)

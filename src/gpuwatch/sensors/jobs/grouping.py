@@ -63,7 +63,9 @@ def _tied(candidates: Mapping[int, Candidate]) -> list[list[int]]:
 
 
 def _split(pids: list[int], candidates: Mapping[int, Candidate]) -> Sequence[list[int]]:
-    """Two ranks with one number are two jobs. Better apart than wrongly compared."""
+    """Splits processes that have the same rank into separate jobs, which is safer than comparing
+    strangers.
+    """
     certain = [candidates[pid].identity for pid in pids if candidates[pid].identity.certain]
     numbers = [i.rank for i in certain if i.rank is not None]
     if len(numbers) == len(set(numbers)) and len({i.world_size for i in certain} - {None}) < 2:

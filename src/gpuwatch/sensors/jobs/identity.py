@@ -13,7 +13,7 @@ from gpuwatch.system.helpers import is_helper
 from gpuwatch.system.memory import Memory, UnreadableError
 
 BACKEND_THREADS = ("pt_gloo_runloop", "gloo_tcp_loop", "pt_nccl_watchd", "pt_nccl_heartbt")
-_JAX_THREADS = 8  # its client has more, and a forked worker has left them behind
+_JAX_THREADS = 8  # a JAX client has more threads than this, and a worker forked from it has fewer
 _LAUNCHER_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),

@@ -113,7 +113,10 @@ class TrackedJob:
         return time.monotonic() - max(deaths, default=0.0)
 
     def _read_output(self, read: Callable[[], str | None]) -> None:
-        """Below a command, many processes exit with an error and are no failure."""
+        """Reads the job's output if it has failed.
+
+        Many of a command's descendants exit with an error without that being a failure.
+        """
         own = [member.death for member in self.members.values() if member.death]
         others = [
             d
@@ -225,7 +228,7 @@ def describe(job: TrackedJob, pid: int, member: Member) -> None:
         arguments = names.telling_arguments(pid, member.ancestors)
         job.output.secrets |= secrets_of(pid) | secret_values(arguments, {})
         real, effective, *_ = map(int, procfs.fields(f"/proc/{pid}/status")["Uid"].split())
-        # Whoever starts a set-uid program may not read it, so it is not theirs to see.
+        # The user who starts a set-uid program may not read it, so it must not be shown to them.
         job.user = user_name(effective if effective != real else real)
     except OSError:
         return

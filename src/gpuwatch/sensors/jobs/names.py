@@ -16,7 +16,10 @@ _RAY_RUN = re.compile(r"/artifacts/(?:[\d_-]+/)?([^/]+)(?:/working_dirs/[^/]+)?$
 
 
 def telling_arguments(pid: int, ancestors: Sequence[int]) -> list[str]:
-    """A spawned worker's own say nothing, and nor does a title that has replaced them."""
+    """The command line to name a job by.
+
+    A spawned worker's own says nothing, and nor does one that a process title has replaced.
+    """
     arguments = procfs.arguments(pid)
     for ancestor in ancestors[:3]:
         if ancestor > 1 and any(map(_WORKER.search, arguments)):

@@ -21,7 +21,7 @@ from gpuwatch.sensors.memory.floors import Floor
 from gpuwatch.sensors.target import GPU_DRIVERS, Target, as_stack
 from gpuwatch.system import procfs
 
-_STOPPED = 2  # as a place
+_STOPPED = 2  # the value of `place` for a stopped process
 _MAPS_AGE = 2.0  # seconds between looks for a driver that is not loaded yet
 # A rank with over so many threads is read with this share of a core, but at least this often.
 _CROWD, _AFFORDED, _LONGEST_PAUSE = 64, 0.03, 1.9
@@ -130,7 +130,10 @@ class RankSensor:
         return Counted(now, self.target.step_counts(lead.frames)) if lead else None
 
     def _make_room(self) -> None:
-        """The first sample at a place stays, as it alone says how long a long wait has lasted."""
+        """Drops an old sample.
+
+        The first one at the present place is kept, as it alone shows how long the wait has lasted.
+        """
         samples = self._activity
         if len(samples) >= KEPT_SAMPLES:
             del samples[1 if samples[0].place == samples[1].place == samples[2].place else 0]
@@ -146,9 +149,8 @@ class RankSensor:
         return target.has_library(*GPU_DRIVERS)
 
     def _stacks(self, threads: list[PyThread], now: float) -> tuple[ThreadStack, ...]:
-        alike: dict[
-            object, tuple[Frame, ...]
-        ] = {}  # a pool's threads share one copy of their frames
+        # A pool's threads share one copy of their frames.
+        alike: dict[object, tuple[Frame, ...]] = {}
         stacks = tuple(
             replace(s, frames=alike.setdefault(s.frames, s.frames)) for s in map(as_stack, threads)
         )

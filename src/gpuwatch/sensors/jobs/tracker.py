@@ -303,7 +303,7 @@ class JobTracker:
         members = []
         for job in self._jobs:
             if job.solo and job.root in hidden:
-                continue  # its ranks speak for it
+                continue  # its ranks are listed as the job instead
             if job.id in self.unhurried and time.monotonic() - job.read_at < self.unhurried_pause:
                 continue
             job.read_at = time.monotonic()

@@ -72,7 +72,8 @@ class _Process:
                 if seen is None or size.length < seen.size.length:
                     seen = _Seen(each, size, 0, now, size.length)
                 if gained := size.length - seen.size.length:
-                    # A counter that starts again with each epoch can only make it seem more.
+                    # A counter that restarts with each epoch counts too few steps, which can only
+                    # overstate the growth per step.
                     each_step = seen.per_step, _per_step(gained, self._counters, walk.counters)
                     least = min(filter(None, each_step), default=None)
                     seen = seen._replace(size=size, looks=seen.looks + 1, per_step=least)

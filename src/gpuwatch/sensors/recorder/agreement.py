@@ -32,7 +32,7 @@ class Agreement:
                 ):
                     disputed[key] = calls
                 elif len(calls) == members:
-                    del self._open[key]  # this is the mark: all have agreed up to here
+                    del self._open[key]  # every rank has made this call, and all agree
         if disputed:
             self.holds = False
             for history, entry in min(disputed.values(), key=_last_arrival).items():

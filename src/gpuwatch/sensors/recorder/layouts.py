@@ -30,7 +30,7 @@ class Build(NamedTuple):
 class Choice(NamedTuple):
     layouts: list[Layout]  # the ring's own contents decide among them
     inferred_from: str | None = None  # None for a build that is in the table
-    needs_proof: bool = False  # nothing but the ring speaks for them
+    needs_proof: bool = False  # no header confirms them, so the ring's entries must
 
 
 @functools.cache

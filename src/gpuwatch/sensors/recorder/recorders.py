@@ -144,7 +144,10 @@ class Recorders:
 
 
 def _is_borne_out(reader: RecorderReader) -> bool:
-    """Only a finished entry shows that the flag which says so is where the layout has it."""
+    """Whether the ring confirms the layout.
+
+    That takes a finished entry, as only one of those shows where the "retired" flag is.
+    """
     try:
         reading = reader.read(MAX_WINDOW)
     except UnreadableError:

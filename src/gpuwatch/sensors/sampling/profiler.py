@@ -72,7 +72,8 @@ class Profiler:
                     sampler.thin(plan.kept, evenly=plan.whole_life)
                 pause, held = (2 * pause, held // 2) if plan.whole_life else (pause, plan.kept)
             before, spent = spent, time.thread_time()
-            # By the mean cost, as a longer pause after a new stack would leave out what follows it.
+            # The pause goes by the mean cost of a round. A longer one after each costly new stack
+            # would bias the samples against what follows it.
             cost += (spent - before - cost) / min(number, 50)
             # Uneven pauses, so that the samples don't keep time with the job's steps.
             due += max(pause, min(1.0, cost / plan.share)) * random.uniform(0.5, 1.5)

@@ -14,7 +14,7 @@ Reader = Callable[[Frame, int | None], Excerpt | None]
 
 
 def _same_definition(lines: Sequence[tuple[int, str]], line: int) -> list[tuple[int, str]]:
-    """Two blank lines end a function, and what is beyond them says nothing of this one."""
+    """The lines around one, up to two blank lines in a row, which end a function."""
     blank = {number for number, text in lines if not text.strip()} - {line}
     gaps = [number for number in blank if number + 1 in blank]
     first = max((gap + 2 for gap in gaps if gap < line), default=0)

@@ -82,7 +82,8 @@ class IncidentsPage(SearchablePage):
             fresh = [i for i in feed.recent(limit) if i.id not in known or known[i.id][0] != i]
             merged = _newest_first(known | _entries(fresh)) if fresh else known
             if not known:
-                gc.freeze()  # they are kept to the end, and each full collection would visit all
+                # They live as long as the UI, and each full collection would visit them all.
+                gc.freeze()
             return merged
 
         try:

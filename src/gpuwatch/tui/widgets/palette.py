@@ -13,7 +13,9 @@ from gpuwatch.tui.draw.text import TONES, Spans
 
 
 class Palette(Widget):
-    """It is never shown. One for the whole app spares each sheet the styling of every tone."""
+    """A hidden widget that resolves each tone's style once for the whole app, instead of once for
+    each sheet.
+    """
 
     COMPONENT_CLASSES: ClassVar[set[str]] = {f"tone--{tone}" for tone in TONES}
 

@@ -44,7 +44,10 @@ def find_waits(groups: Groups, now: float, *, wakeups: int = 0) -> dict[int, Wai
 
 
 def heads(rank: RankState) -> list[Collective]:
-    """What the rank's progress may hang on. NCCL ranks enqueue far ahead of it."""
+    """The unfinished calls that the rank may be waiting in.
+
+    An NCCL rank enqueues many more beyond these.
+    """
     return [*_host_heads(rank), *(launch.entry for launch in streams.fronts(streams.queue(rank)))]
 
 
@@ -74,7 +77,8 @@ def _recorded(groups: Groups, index: int, now: float, meetings: _Meetings) -> Wa
             wait = _point_to_point(groups, index, launch, since)
         else:
             wait = _meeting(groups, index, launch.entry, since, meetings)
-        # With nobody missing, one that was got past is most likely a capture into a CUDA graph.
+        # If no rank is missing and later work has finished, the call was most likely captured into
+        # a CUDA graph and never run.
         if not launch.passed or wait.on or wait.remote:
             waits.append(wait._replace(launch=launch))
         if launch.blocking and wait.incomplete:
@@ -87,7 +91,10 @@ def _recorded(groups: Groups, index: int, now: float, meetings: _Meetings) -> Wa
 
 
 def _host_transfer(groups: Groups, index: int, now: float) -> Wait | None:
-    """From torch 2.16 on, gloo records a transfer, and retires it once it has been waited for."""
+    """The gloo send or receive that it waits in.
+
+    From torch 2.16 on, gloo records a transfer, and retires it once it has been waited for.
+    """
     rank = groups.job.ranks[index]
     if not any(entry.p2p for entry in rank.collectives if not entry.done):
         return None
@@ -222,7 +229,10 @@ def _from_stack(groups: Groups, index: int, wakeups: int) -> Wait | None:
 
 
 def _setting_up(groups: Groups, index: int, call: Call, since: float) -> Wait:
-    """A group's first call makes its communicator, for which every member has to be in one too."""
+    """The wait of a group's first call.
+
+    That call makes the communicator, so every member has to be in such a call too.
+    """
     keys = [key for key in groups.entries if key[1] == call.group]
     members = groups.ranks_of(call.group or "")
     if members is None or any(index in groups.entries[key] for key in keys):

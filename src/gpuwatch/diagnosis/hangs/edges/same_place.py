@@ -20,7 +20,8 @@ def waits(job: JobState, free: Mapping[int, RankState]) -> Iterator[tuple[int, W
     woke = (activity.still_since(free[index], activity.OWN_WAKEUPS) or 0.0 for index in odd)
     since = max(woke, default=0.0)
     for index, rank in most.items():
-        # A recorder would have shown an idle wait. Only NCCL's spin, called directly, escapes it.
+        # With a recorder, a wait in a collective would have an entry. Only direct NCCL calls leave
+        # none, and those spin.
         if rank.activity and (
             rank.recorder != "on" or activity.busy(rank, rank.activity[-1].at - 3)
         ):
