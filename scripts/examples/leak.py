@@ -1,6 +1,6 @@
 """Each step's output is kept on the GPU."""
 
-import time
+import itertools
 
 import torch
 
@@ -14,8 +14,8 @@ class Meter:
 
 
 meter = Meter()
-while True:
+for _step in itertools.count():
     activations = torch.empty(200 << 20, dtype=torch.uint8, device="cuda")
     meter.update(torch.empty(12 << 20, dtype=torch.uint8, device="cuda"))
-    time.sleep(0.1)
+    sum(range(6_000_000))  # stands for the step's work
     del activations

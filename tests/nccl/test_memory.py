@@ -121,6 +121,12 @@ def test_loading_more_than_fits_is_no_leak(box, job):
 
 
 @pytest.mark.newest_torch
+def test_a_loop_that_moves_only_its_tensors_is_not_stuck(box, job):
+    done, report = box.run(job("only_its_tensors_move"), "--stall-after", "2")
+    assert not [each for each in report["incidents"] if each["severity"] != "info"], done.stderr
+
+
+@pytest.mark.newest_torch
 def test_growth_that_is_no_leak_stays_quiet(box, job):
     names = "warms_up varies_its_batches fills_a_deque fills_an_lru_cache fills_its_own_cache"
     done, report = box.run(job("together", JOBS=names, STEPS=500), "--stall-after", "1")

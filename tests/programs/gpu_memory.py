@@ -83,7 +83,15 @@ def loads_too_much():
     model = torch.nn.Module()
     for number in itertools.count():
         model.register_buffer(f"layer{number}", take(40))
-        time.sleep(0.02)
+        time.sleep(0.04)
+
+
+def only_its_tensors_move():
+    """A loop with no counter, which sleeps while its GPU works."""
+    end = time.monotonic() + 5
+    while time.monotonic() < end:
+        take(100)
+        time.sleep(0.1)
 
 
 def capped():

@@ -137,10 +137,7 @@ def test_more_healthy_ranks_do_not_matter(name):
 
 @pytest.mark.parametrize("less", LESS)
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in HEALTHY])
-def test_less_evidence_never_gives_another_culprit(name, less, request):
-    if name.startswith("vllm") and less == "no stacks":
-        reason = "only their stacks show that idle workers are waiting for a request"
-        request.applymarker(pytest.mark.xfail(reason=reason))
+def test_less_evidence_never_gives_another_culprit(name, less):
     head, ticks = load(PATHS[name], lambda kind, f: f | LESS[less] if kind == "RankState" else f)
     for strike, before, found in zip(
         head["strikes"], alarms(name, recorded(name)[1]), alarms(name, ticks), strict=True

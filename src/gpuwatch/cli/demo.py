@@ -73,7 +73,7 @@ def run_demo(settings: Config) -> int:
             return _print_diagnoses(feed)
         from gpuwatch.tui.app import show
 
-        return show(feed, f"Started {_STARTED} within a minute.")
+        return show(feed, f"Started {_STARTED} in the next minute.")
 
 
 @contextlib.contextmanager

@@ -80,6 +80,8 @@ def out_of_memory(message: str, pid: int | None, aftermath: Aftermath) -> OutOfM
     rise = max(
         (past.rises[each] for each in suspects if each in past.rises), default=None, key=_grown
     )
+    # The growth is estimated from its rate, which can give more than there is.
+    rise = rise and rise._replace(grown_bytes=min(rise.grown_bytes, allocated))
     neighbours = _neighbours(listed, gpu, elsewhere, {pid} if pid else job.pids, past.holders)
     # What another user runs is not this one's to see.
     neighbours = [
@@ -100,7 +102,7 @@ def _shortage(oom: OutOfMemory, *, own_ranks: bool) -> Shortage:
         return Shortage.TOO_LARGE
     capped = oom.asked <= oom.free and (oom.allowed or oom.total) < (1 - _NOTABLE) * oom.total
     wasted = {
-        Shortage.LEAK: min(oom.rise.grown_bytes, oom.allocated) if oom.rise else 0.0,
+        Shortage.LEAK: oom.rise.grown_bytes if oom.rise else 0.0,
         Shortage.OWN_RANKS if own_ranks else Shortage.NEIGHBOUR: 0.0 if capped else oom.elsewhere,
         Shortage.FRAGMENTED: 0.0 if capped else oom.cached,
         Shortage.OUTSIDE_TORCH: 0.0 if capped else oom.outside - _CONTEXT,

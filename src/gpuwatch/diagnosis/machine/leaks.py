@@ -16,6 +16,7 @@ LEAK_WINDOW = 12  # times `sustained`
 _REMEMBERED = 3
 _IMMINENT = 300.0  # seconds left at which a leak is critical
 _EXPLAINED = 0.2  # the share of the growth that a container's items must account for
+_TURNOVER, _TURNOVER_IF_NAMED = 10, 0.5  # bytes that steps free, for each byte that leaks
 
 
 class _Series(NamedTuple):
@@ -81,7 +82,7 @@ class LeakDiagnosis:
         (series, growth, container), pid = leak, leak.series.use.pid
         if series.use.job is not None:
             self._rose_at[pid] = now
-        if series.torch is not None and (growth.steps or container):
+        if series.torch is not None and _comes_with_steps(leak):
             self._rises[pid] = now, Rise(growth.grown, growth.lasted, container)
 
 
@@ -129,9 +130,18 @@ def _holder(series: _Series, growth: Growth, growing: Sequence[Container]) -> Co
     return None if series.outside_torch else max(large or graphs, key=rate, default=None)
 
 
+def _comes_with_steps(leak: _Leak) -> bool:
+    """Steps free most of what they allocate. Loading a model or data frees next to nothing."""
+    series, growth, container = leak
+    if container is None:
+        return growth.turnover > _TURNOVER
+    # Only torch's allocator counts what is freed, and a graph keeps all of a step's activations.
+    return series.torch is None or container.keeps_graph or growth.turnover > _TURNOVER_IF_NAMED
+
+
 def _is_sure(leak: _Leak) -> bool:
     series, growth, container = leak
-    if not growth.steady or (growth.brief and not (growth.steps or container)):
+    if not growth.steady or (growth.brief and not _comes_with_steps(leak)):
         return False
     if container is not None and container.items_left is not None:
         return container.items_left / container.items_per_second > growth.seconds_left

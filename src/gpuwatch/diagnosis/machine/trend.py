@@ -16,7 +16,6 @@ SCALES = (1, 5, 25, 1 / 3, 1 / 12)
 _RISING = 3  # parts
 _LEAST_GROWTH = 32 << 20
 _HORIZON = 60  # windows. A trend says nothing about a time much further off than this.
-_STEPPING = 10  # a job's steps free at least this many times what a leak keeps
 
 
 class Growth(NamedTuple):
@@ -26,7 +25,7 @@ class Growth(NamedTuple):
     lasted: float  # since it began to rise
     steady: bool  # over a whole window, so that it has the shape of a leak
     brief: bool  # that window is so short that loading a model can look the same
-    steps: bool  # the process frees far more than it keeps, so it is not just loading
+    turnover: float  # the bytes that the process has freed, for each byte that it has kept
 
     @property
     def grown(self) -> float:
@@ -82,8 +81,8 @@ class _Scale:
         rate = _slope(parts)
         if not steady and (rate * lasted < _LEAST_GROWTH / 4 or not self._is_near(room, rate)):
             return None
-        steps = last.freed - first.freed > _STEPPING * grown
-        return Growth(rate, room / rate, self._window, lasted, steady, self._brief, steps)
+        turnover = (last.freed - first.freed) / max(grown, 1)
+        return Growth(rate, room / rate, self._window, lasted, steady, self._brief, turnover)
 
     def _is_steady(self, room: int) -> bool:
         if len(parts := list(self._parts)) < PARTS:

@@ -90,7 +90,10 @@ class RankSensor:
         elif last and last.place != _STOPPED and (same_children or not has_run):
             place = last.place  # any change is another thread's, or a child that was found late
         else:
+            # A loop may leave its variables as they were, and move only its GPU's tensors.
+            tensors = [(each.allocated_bytes, each.freed_bytes) for each in state.memory]
             place = self._place(lead, state.call, state.children)
+            place = hash((place, *tensors)) if tensors else place
         now = time.monotonic()
         self._make_room()
         self._activity.append(
