@@ -115,7 +115,7 @@ def test_every_part_of_a_report_or_a_snapshot_that_holds_text_is_masked():
     """Except for those whose text comes from the driver, the kernel, torch or gpuwatch itself."""
     trusted = {"Report", "Snapshot", "Gpu", "MigInstance", "Port", "Trend", "Trail", "Rate"}
     trusted |= {"TorchMemory"}
-    trusted |= {"Culprit", "RankPace", "CallShape", "Group", "StackCall", "Rank"}
+    trusted |= {"RankPace", "CallShape", "Group", "StackCall", "Rank"}
     seen, unmasked = set(), set()
     waiting = list(msgspec.inspect.multi_type_info([Report, Snapshot]))
     while waiting:

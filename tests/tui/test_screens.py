@@ -72,7 +72,7 @@ async def test_a_job_shows_its_culprit_its_waits_and_where_its_ranks_part(tmp_pa
         await viewer.press("2")
         await viewer.sees("ranks 0-36, 38-63", "─waits for─▶", "> rank 37", "they part at #1502")
         culprit = viewer.cursor.replace("▌", "").split()
-        assert " ".join(culprit).startswith("> 37 idle after all_reduce #1501 1 8.4G data.py:4")
+        assert " ".join(culprit).startswith("> 37 blocked after all_reduce #1501 1 8.4G data.py:4")
         await viewer.press("end")
         await viewer.until(lambda: " 63 waiting" in viewer.cursor.replace("  ", " "))
         await viewer.press("right")

@@ -165,7 +165,9 @@ def facts(incident: Incident) -> dict[str, str]:
         "first to fail": first is not None and f"rank {first}",
         "test": incident.test,
         "evidence": incident.evidence,
-        "collective times out in": left is not None and not incident.resolved_at and duration(left),
+        "timeout": left is not None
+        and not incident.resolved_at
+        and f"the collective's, in {duration(left)}",
         "growth": growth and f"{size(growth * 60)} a minute",
         "runs out in": full is not None and not incident.resolved_at and duration(full),
         "signal": incident.signal,

@@ -112,7 +112,7 @@ class RankSensor:
             frames = lead.frames if lead else []
             whole = self._whole_places.of(self.target.python, frames)
             self._lead_stack.see((newest and newest.at, len(frames), whole), now)
-        stacks = self._stacks(threads, now)
+        stacks = self._stacks(threads, now, has_run=has_run)
         return replace(
             state,
             state=usage.state,
@@ -151,7 +151,9 @@ class RankSensor:
             target.refresh_if_grown(procfs.stat(target.pid).virtual_size)
         return target.has_library(*GPU_DRIVERS)
 
-    def _stacks(self, threads: list[PyThread], now: float) -> tuple[ThreadStack, ...]:
+    def _stacks(
+        self, threads: list[PyThread], now: float, *, has_run: bool
+    ) -> tuple[ThreadStack, ...]:
         # A pool's threads share one copy of their frames.
         alike: dict[object, tuple[Frame, ...]] = {}
         stacks = tuple(
@@ -159,7 +161,9 @@ class RankSensor:
         )
         holder = self._gil_holder
         holder.see(next((stack for stack in stacks if stack.holds_gil), None), now)
-        if holder.samples >= _GIL_HELD[0] and now - holder.since >= _GIL_HELD[1]:
+        # If the lead thread has not woken since the last sample, it had the GIL all that time.
+        slept_with_it = not has_run and bool(stacks) and stacks[0].holds_gil
+        if slept_with_it or (holder.samples >= _GIL_HELD[0] and now - holder.since >= _GIL_HELD[1]):
             return stacks
         return tuple(replace(stack, holds_gil=False) for stack in stacks)
 
