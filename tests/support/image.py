@@ -12,7 +12,7 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
 IMAGE = "localhost/gpuwatch:test"
-_TOOLS = ("sh", "rm", "grep", "sleep", "cat", "env")
+_TOOLS = ("sh", "rm", "grep", "sleep", "cat", "env", "lscpu")  # the last for vLLM
 # Jobs in the tests' pods use a torch that is mounted from outside, and it needs these.
 _FOR_TORCH = ("libstdc++.so.6", "libgcc_s.so.1", "libdl.so.2", "librt.so.1", "libpthread.so.0")
 

@@ -174,6 +174,9 @@ class Cluster:
             "dnsPolicy": "None",  # torch looks its peers up, and no server would answer
             "dnsConfig": {"nameservers": ["127.0.0.1"]},
         }
+        # vLLM needs more than the 64 MiB of /dev/shm that a pod gets by default.
+        own["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
+        spec["volumes"].append({"name": "shm", "emptyDir": {"medium": "Memory"}})
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": labels}}
         self.kubectl("create", "--filename=-", given=pod | {"spec": spec})
         return wait_for(lambda: self.get("pod", name)["status"].get("podIP"), f"pod {name}")
