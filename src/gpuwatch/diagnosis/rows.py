@@ -75,12 +75,14 @@ def rows(
         elif wait and wait.launch and wait.launch.transfers and entry is wait.entry:
             entry, op = wait.launch.transfers[0], name_of(wait.launch)
         state = "waiting" if wait else state_of(rank, now)
+        # A server's timers move its code while it waits for requests.
+        ticks = state == "working" and rank.has_served and not activity.busy(rank, now - 2)
         result.append(
             RankRow(
                 rank.rank,
                 rank.pid or None,
                 rank.host or None,
-                "idle" if state in STANDING_STILL and index in idle() else state,
+                "idle" if (state in STANDING_STILL or ticks) and index in idle() else state,
                 op,
                 entry.seq if entry and not entry.p2p else None,
                 entry.group if entry else None,

@@ -74,9 +74,11 @@ def _shortened(command: str) -> str:
 
 
 def job_size(job: Job) -> str:
-    if job.world_size and job.world_size != len(job.ranks):
-        return f"{len(job.ranks)} of {job.world_size} ranks"
-    return count(len(job.ranks), "rank" if job.world_size else "pid")
+    # A server's engine and front end are listed with its ranks, and have their role as a note.
+    ranks = sum(row.rank is not None or not row.note for row in job.ranks)
+    if job.world_size and job.world_size != ranks:
+        return f"{ranks} of {job.world_size} ranks"
+    return count(ranks, "rank") if job.world_size else count(len(job.ranks), "pid")
 
 
 def job_state(job: Job) -> str:

@@ -54,7 +54,12 @@ def is_background(thread: ThreadStack) -> bool:
         return False
     frames = thread.frames
     chores = shows("keeps_house", on_top(frames)) or waits_for_requests(frames)
-    return chores or not any(f.is_python and not is_stdlib(f.file or "") for f in frames)
+    return chores or not _has_own_code(thread)
+
+
+def _has_own_code(thread: ThreadStack) -> bool:
+    """It runs more than the standard library and native code."""
+    return any(frame.is_python and not is_stdlib(frame.file or "") for frame in thread.frames)
 
 
 def grouped(stacks: Sequence[ProcessStack], first: Marked = ()) -> list[list[Member]]:
@@ -68,6 +73,10 @@ def grouped(stacks: Sequence[ProcessStack], first: Marked = ()) -> list[list[Mem
     ranks = {process.rank for process in stacks if is_marked(process, first)} - {None}
     lines = {mark.frame for mark in first if isinstance(mark, Culprit)}
 
+    def is_marked_main(member: Member) -> bool:
+        process, thread = member
+        return process.pid == thread.tid and _has_own_code(thread) and is_marked(process, first)
+
     def order(members: list[Member]) -> tuple[bool, ...]:
         thread = members[0][1]
         blamed = any(p.rank in ranks or is_marked(p, first) for p, _ in members)
@@ -75,7 +84,7 @@ def grouped(stacks: Sequence[ProcessStack], first: Marked = ()) -> list[list[Mem
             not thread.faulted,
             lines.isdisjoint(thread.frames) or not blamed,
             not any(frame.is_python for frame in thread.frames),
-            is_background(thread),
+            is_background(thread) and not any(map(is_marked_main, members)),
             not any(is_marked(process, first) for process, _ in members),
             not any(process.child and process.rank in ranks for process, _ in members),
             all(process.child for process, _ in members),

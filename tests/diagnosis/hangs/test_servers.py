@@ -259,3 +259,14 @@ def test_muting_is_offered_only_for_a_leader_that_may_wait_for_requests(op, offe
     others = [rank(number, [first, waiting]) for number in (1, 2)]
     found = diagnose(job([rank(0, [first]), *others]))
     assert ("mute_sites" in found.advice) == offered
+
+
+def test_an_engine_that_polls_for_a_reply_does_not_hide_its_stuck_worker():
+    polling = at(*READING, "vllm/v1/executor/multiproc_executor.py get_response", ENGINE)
+    engine = rank(9, threads=polling, role="engine")
+    moving = tuple(replace(each, place=n) for n, each in enumerate(engine.activity))
+    engine = replace(engine, rank=None, activity=moving)
+    worker = rank(0, threads=at("queue.py get", FORWARD, WORKER))
+    assert verdict(diagnose(job([worker], parents=(engine,)))) == ("stalled_rank", [0])
+    working = replace(worker, activity=tuple(replace(a, cpu=a.at) for a in worker.activity))
+    assert diagnose(job([working], parents=(engine,))) is None

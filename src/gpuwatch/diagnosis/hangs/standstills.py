@@ -91,9 +91,8 @@ def _since(reason: Reason, found: Graph, clock: Clock, *, watched: bool) -> floa
     """
     job, times = found.groups.job, [ends.quiet_since(reason, clock)]
     times += (wait.since for wait in found.inferred.values())
-    if not ends.shows_a_fault(
-        reason
-    ):  # it may have been waiting for one that has only now finished
+    # It may have been waiting for a process that has only now finished its work.
+    if not ends.shows_a_fault(reason):
         times += (activity.unworked_since(job.processes[i], clock.threshold) for i in found.idle)
     times += (at for rank in job.live for at in rank.completed_at.values())
     for each in reason.ranks:

@@ -121,7 +121,7 @@ def rank_table(
         fronts[row.group] = max(fronts.get(row.group, 0), row.seq or 0)
 
     def name(row: RankRow) -> Span:
-        text = "?" if row.rank is None else str(row.rank)
+        text = row.note or "?" if row.rank is None else str(row.rank)
         return Span(f"> {text}", "critical") if row.pid in culprits else Span(f"  {text}")
 
     def state(row: RankRow) -> Span:
@@ -150,17 +150,17 @@ def rank_table(
         return [*bar(1 - share, 8, "busy"), Span(f"{1 - share:>5.0%}"), faint(f"{share:>6.0%}")]
 
     several = len(fronts.keys() - {None}) > 1
-    on_gpus = bool(scene.report.gpus)
+    on_gpus, has_shares = bool(scene.report.gpus), bool(waiting) and job.state == "running"
     columns: list[Column[RankRow]] = [
-        Column("rank", name, 4, 8),
+        Column("rank", name, 4, 12, whole=True),
         Column("pid", lambda row: faint(str(row.pid or "?")), 7, right=True, spare=3),
         Column("state", state, 7, 10, whole=True),
         Column("collective", operation, 14, 36, whole=True),
         Column("size", lambda row: faint(row.size or ""), 18, 26, spare=4),
         *[Column("group", lambda row: row.group or "", 5, 12, spare=1)] * several,
-        *[Column("working        waits", working, 20)] * (bool(waiting) and job.state == "running"),
+        *[Column("working        waits", working, 20, spare=1)] * has_shares,
         *[Column("pod", lambda row: row.pod or "", 18, 40, spare=2)] * any(r.pod for r in rows),
-        Column("behind", behind, 6, right=True, spare=1),
+        Column("behind", behind, 6, right=True, spare=2),
         *[Column("GPU", lambda row: _gpus_of(scene, [row]), 3, 8, True, spare=2)] * on_gpus,
         *[Column("GPU mem", memory, 7, right=True, spare=2)] * on_gpus,
         Column("call site", site, 26 if width < 90 else 36, 90),

@@ -50,7 +50,7 @@ def _describe(members: Members, groups: bool = False) -> str:
 def _chain(boxes: Sequence[_Box], arrow: str, width: int) -> list[Row]:
     """Left to right, going on below when the line is full."""
     link = [Row(), Row([faint(arrow)]), Row()]
-    most = (width - len(arrow)) // (2 if len(boxes) == 2 else 1)
+    most = width - len(arrow)
     done: list[Row] = []
     line = boxes[0].rows(most)
     for box in boxes[1:]:

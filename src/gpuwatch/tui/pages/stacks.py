@@ -62,8 +62,9 @@ class StacksPage(ReadingPage):
         state = "  taking stacks…" if self._pid in self._taking else taken
         header = [Row([Span(self._subject, "strong"), faint(state)])]
         header += wrapped(self._problem, self.columns, "warning") if self._problem else []
-        blamed = [c for incident in scene.open for c in incident.culprits if c.pid == self._pid]
-        rows = self.stack_rows(self._stacks, [self._pid, *blamed], self._when, self.columns)
+        pids = {stack.pid for stack in self._stacks}
+        blamed = [c for incident in scene.open for c in incident.culprits if c.pid in pids]
+        rows = self.stack_rows(self._stacks, blamed or {self._pid}, self._when, self.columns)
         self.main.show(rows if self._stacks else [], header)
 
     def document(self) -> tuple[str, str] | None:

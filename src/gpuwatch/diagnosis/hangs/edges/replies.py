@@ -1,4 +1,4 @@
-"""A server's engine waits for the reply of those workers that have not come back to rest."""
+"""A server's engine waits for the reply of those workers that are not idle."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,7 +12,6 @@ def waits(job: JobState, free: Mapping[int, RankState]) -> Iterator[tuple[int, W
     workers = frozenset(i for i, each in enumerate(job.ranks) if frames.duty_of(each.frames))
     for index, process in free.items():
         if any(loop.name is None for loop in frames.awaited_loops(process.frames)):
-            yield (
-                index,
-                Wait(activity.still_since(process) or 0.0, workers - {index}, via=Via.REPLY),
-            )
+            # The engine polls for the reply, so only the workers show how long it has waited.
+            since = min((activity.still_since(job.ranks[i]) or 0.0 for i in workers), default=0.0)
+            yield index, Wait(since, workers - {index}, via=Via.REPLY)
