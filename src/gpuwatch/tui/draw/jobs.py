@@ -161,7 +161,7 @@ def rank_table(
         *[Column("working        waits", working, 20, spare=1)] * has_shares,
         *[Column("pod", lambda row: row.pod or "", 18, 40, spare=2)] * any(r.pod for r in rows),
         Column("behind", behind, 6, right=True, spare=2),
-        *[Column("GPU", lambda row: _gpus_of(scene, [row]), 3, 8, True, spare=2)] * on_gpus,
+        *[Column("GPU", lambda row: _gpus_of(scene, [row]), 3, 8, True, spare=3)] * on_gpus,
         *[Column("GPU mem", memory, 7, right=True, spare=2)] * on_gpus,
         Column("call site", site, 26 if width < 90 else 36, 90),
     ]
