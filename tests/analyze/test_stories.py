@@ -202,7 +202,7 @@ def test_the_verdict_says_where_it_comes_from_and_how_far_the_job_had_come(box):
     log = OPENING + raised("KeyError: 3") + OPENING
     log += "".join(f"2026-01-02 03:04:0{n} INFO epoch 2/8 step {n}0\n" for n in range(5)) + raised()
     shown = box.gpuwatch("analyze", "-", input=log).stdout
-    assert "input:13; the job had come to epoch 2 of 8, step 40, 2026-01-02 03:04:04" in shown
+    assert "input:13; the job was last seen at epoch 2 of 8, step 40, 2026-01-02 03:04:04" in shown
     assert "lines 1-5: a process raised KeyError: 3" in shown
 
 

@@ -59,7 +59,7 @@ def _lines(report: Report) -> list[Line]:
     for number, incident in enumerate(incidents[:_SHOWN]):
         lines += brief(incident, frames=number < _WITH_FRAMES and incident.test is None)
         if incident.evidence:
-            progress = f"; the job had come to {incident.progress}" * bool(incident.progress)
+            progress = f"; the job was last seen at {incident.progress}" * bool(incident.progress)
             lines.append(Line(f"From {incident.evidence}{progress}", "faint", indent=2, wrap=True))
         lines.append(Line())
     if (more := len(incidents) - _SHOWN) > 0:

@@ -50,7 +50,7 @@ class Container(Masked, frozen=True):
     host_bytes: int
     keeps_graph: bool = False  # that item is a tensor with its autograd history
     items_left: int | None = None  # until it is full, if it has a limit
-    trimmed: bool = False  # the source also takes items out, or treats it as a cache
+    trimmed: bool = False  # the user's code also removes items, or uses it as a cache
 
 
 class Holder(NamedTuple):

@@ -111,7 +111,7 @@ def headline(incident: Incident) -> Line:
         going_on = "  (it goes on)" * (incident.resolved_at is None)
         return Line(f"{standing(incident).upper()}  {incident.summary}{going_on}", "ok", wrap=True)
     seconds = incident.waited_seconds or incident.lasted_seconds or 0
-    waited = f"  for {duration(seconds)}" if seconds >= 1 else ""
+    waited = f"  (for {duration(seconds)})" if seconds >= 1 else ""
     repeats = f"  ({incident.count} times)" if incident.count > 1 else ""
     text = f"{incident.severity.upper()}  {incident.summary}{waited}{repeats}"
     return Line(text, incident.severity, wrap=True)

@@ -52,4 +52,4 @@ def table_lines(jobs: Sequence[Job], severities: Mapping[str, Tone]) -> list[Lin
 
 
 def _after(job: Job) -> str:
-    return f" (last at {job.progress})" if job.progress else ""
+    return f" (last seen at {job.progress})" if job.progress else ""

@@ -248,7 +248,7 @@ def _claim(nameless: list[Failure], sign: Exit, errors: int) -> Failure | None:
         nameless.remove(own)
         return own
     looks = {(f.error, *f.native[:4], *f.python[:4], *_current(f)[:4]) for f in candidates}
-    # Each rank that raised printed a traceback, so with more exits than those it is a guess.
+    # With more failed ranks than tracebacks, there is no telling which rank printed which.
     if len(looks) != 1 or (sign.code > 0 and errors > len(candidates) and errors > 1):
         return None
     nameless.remove(candidates[0])

@@ -5,7 +5,8 @@ from collections import defaultdict
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.machine import MachineState, MachineVerdict, ProcessUse, Trouble
 
-_LONG, _TIMES_SUSTAINED = 3600.0, 360  # seconds, unless `sustained` is set shorter than its default
+# A GPU is reported after an hour, or after 360 * `sustained` if that is less.
+_LONG, _TIMES_SUSTAINED = 3600.0, 360
 
 
 class Idleness:

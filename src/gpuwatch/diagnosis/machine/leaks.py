@@ -12,7 +12,7 @@ from gpuwatch.model.machine import MachineState, MachineVerdict, ProcessUse, Tro
 from gpuwatch.model.memory import Container, Rise, TorchMemory, gpu_under
 
 LEAK_WINDOW = 12  # times `sustained`
-# Times `sustained` for which growth is remembered, as a job frees its tensors before it exits.
+# Growth is remembered for 3 * `sustained`, as a job frees its tensors before it exits.
 _REMEMBERED = 3
 _IMMINENT = 300.0  # seconds left at which a leak is critical
 _EXPLAINED = 0.2  # the share of the growth that a container's items must account for

@@ -40,7 +40,7 @@ _BYTES = re.compile(r"op\.nbytes\. (\d+) vs (\d+)")
 _VARYING = re.compile(r"\S*[\d/]\S*|'[^']*'|\"[^\"]*\"")
 _NAMED_RANK = re.compile(r"(?:task:|^|, ?)(\d{1,7})")
 _FROM_DUMPS = (
-    "To find out, analyze its recorder dumps (TORCH_FR_DUMP_TEMP_FILE sets their path), "
+    "To find out, analyze the job's recorder dumps (TORCH_FR_DUMP_TEMP_FILE sets their path), "
     "or watch it with `gpuwatch run`."
 )
 

@@ -172,9 +172,7 @@ def _crash(fate: Fate, aftermath: Aftermath) -> Words:
         # A handler that prints native frames says nothing of Python's.
         caller = ", on a thread that runs no Python" if traced else ""
         caller = f", called from {own}" if (own := user_frame(frames)) else caller
-        advice = (
-            f"The fault is in native code{caller}. If it is a library's, report it with this stack."
-        )
+        advice = f"The fault is in native code{caller}. Send this stack to that code's authors."
     return Words(text, advice)
 
 

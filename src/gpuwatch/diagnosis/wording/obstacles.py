@@ -269,7 +269,7 @@ def _about_lock_file(link: Obstacle) -> str:
 
 
 _SAME_ORDER = "Threads that take the same locks must take them in the same order."
-_HAND_OVER = "Hand such a failure to the side that waits, or give the wait a timeout."
+_HAND_OVER = "Catch that error and pass it on to the code that waits, or give the wait a timeout."
 _AFTER_A_DEATH = {
     Blocker.WORKER: "Look for a crash or an out-of-memory kill. ProcessPoolExecutor would raise.",
     Blocker.LOCK: "Whatever is ended while it holds a lock leaves it locked. Let it finish first.",

@@ -8,7 +8,7 @@ from gpuwatch.model.logs import Landmark, Log
 
 OUTCOMES = {
     Outcome.FINISHED: "it finished",
-    Outcome.AT_ITS_LAST_STEP: "it reached the last step that it counts",
+    Outcome.AT_ITS_LAST_STEP: "its step counter reached its total",
     Outcome.GOING: "it has no error, and no end yet",
     Outcome.CANCELLED: "it was cancelled",
     Outcome.SHUT_DOWN: "it was shut down in good order",

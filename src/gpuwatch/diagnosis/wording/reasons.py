@@ -308,7 +308,9 @@ def _cycle(reason: Reason, wait: Wait, verdict: HangVerdict) -> Words:
 def _look_after_its_last_call(rank: RankState, verdict: HangVerdict) -> str:
     if line := rank.line():
         return f"See what it waits for at {line}."
-    after = f"the call at {site}" if (site := last_site(rank)) else "its last collective"
+    after = (
+        f"the call at {site}" if (site := last_site(rank)) else f"{names([rank])}'s last collective"
+    )
     advice = f"Look at what follows {after}: a blocked loader, an early exit or a skipped call."
     if verdict.job.evidence.hides_transfers:
         advice += f" It may be waiting for a peer there, as {HIDDEN_TRANSFERS}."

@@ -189,7 +189,7 @@ class Probe:
         return found
 
     def _owner(self, device: Any) -> str | None:
-        """By handle, as a GPU that has fallen off the bus answers no question."""
+        """The UUID of an event's GPU, looked up by its handle, as a lost GPU can't be asked."""
         return self._uuids.get(_address(device))
 
 

@@ -31,7 +31,10 @@ class LogFile:
             os.close(self._fd)
 
     def open(self) -> None:
-        """Only a file of the job's own user, who will be shown it. A pipe's data is not ours."""
+        """Opens its stderr, if that is a file of the job's own user.
+
+        That user gets to see what is read. Reading a pipe would take data from its real reader.
+        """
         self.looked = True
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             handle = os.open(f"/proc/{self._pid}/fd/2", os.O_PATH)
