@@ -87,7 +87,7 @@ class _Looks:
         self._place: Hashable = None
         self._obstacles: tuple[Obstacle, ...] = ()
         self._thrown: Thrown | None = None
-        self._modules: fsdp.Modules | None = None
+        self._modules: fsdp.Modules = {}
         self._spins: dict[int, SpinWatch] = defaultdict(SpinWatch)  # by thread
         self._settled, self._has_optimizer = Unchanged(), False
         self._cpu: dict[int, tuple[float, float]] = {}  # by pid: when it was read, and seconds
@@ -103,7 +103,7 @@ class _Looks:
     def add_to(self, rank: RankState) -> RankState:
         if _place_of(rank) != self._place:
             return rank
-        entries = fsdp.named(rank.collectives, self._modules or {})
+        entries = fsdp.named(rank.collectives, self._modules)
         return replace(
             rank,
             obstacles=self._obstacles,
@@ -123,8 +123,9 @@ class _Looks:
             lead = Thread(process, (rank.threads[0].tid if rank.threads else None) or rank.pid)
             with contextlib.suppress(UnreadableError):
                 thrown = _thrown(lead, rank)
-            if self._modules is None and process.target:
-                self._modules = fsdp.modules_of(process.target, rank.collectives, lead.py_frames)
+            # At every look, as the first may come before the rank has settled in its call.
+            if process.target:
+                self._modules |= fsdp.modules_of(process.target, rank.collectives, lead.py_frames)
             if rank.call is None or rank.call.kind == "teardown":
                 obstacles = self._follow(lead, rank, ranks, now)
             if moved and not self._has_optimizer:
@@ -146,6 +147,11 @@ class _Looks:
         found = list(chain.follow(lead, ranks, lambda each: self._spins[each.tid].look(each, now)))
         if not found and lead.syscall() is None:  # it may just be between two of its waits
             return [link for link in self._obstacles if self._obstacles[0].kind is not Blocker.SPIN]
+        # A thread that waits for the GIL wakes every 5 ms, and so is missed at some looks.
+        before = self._obstacles[0] if self._obstacles else None
+        if found and before and found[0].kind is before.kind is Blocker.SPIN and before.holder:
+            kept = [replace(found[0], holder=before.holder, presumed=before.presumed)]
+            found = found if found[0].holder else [*kept, *self._obstacles[1:]]
         host, own = lead.process.host, {rank.pid, *ranks}
         return [
             replace(o, holder=self._with_work(host, o.holder, own, now))
