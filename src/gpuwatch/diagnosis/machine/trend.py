@@ -77,11 +77,13 @@ class _Scale:
         first, last = parts[0], parts[-1]
         if not steady and (len(parts) <= _RISING or not _rises_evenly(_steps(parts))):
             return None
-        grown, lasted = last.lowest - first.lowest, last.start - self._rising_since
+        lasted = last.start - self._rising_since
         rate = _slope(parts)
         if not steady and (rate * lasted < _LEAST_GROWTH / 4 or not self._is_near(room, rate)):
             return None
-        turnover = (last.freed - first.freed) / max(grown, 1)
+        # Only up to the highest part, as a process frees everything on its way out.
+        top = max(parts, key=lambda part: part.lowest)
+        turnover = (top.freed - first.freed) / max(top.lowest - first.lowest, 1)
         return Growth(rate, room / rate, self._window, lasted, steady, self._brief, turnover)
 
     def _is_steady(self, room: int) -> bool:
