@@ -10,7 +10,7 @@ from gpuwatch.engine.loop import Engine
 from gpuwatch.engine.usage import gpu_load, gpus_of, trains, workers_of
 from gpuwatch.engine.view import View
 from gpuwatch.model.jobs import JobState
-from gpuwatch.model.samples import Recording, TimeProfile
+from gpuwatch.model.samples import MOST_RANKS, Recording, TimeProfile
 from gpuwatch.model.text import brief_time, duration, size
 from gpuwatch.present.lines import Line
 from gpuwatch.present.profiles import share_text
@@ -18,7 +18,6 @@ from gpuwatch.sensors.sampling.profiler import Plan, Profiler
 
 _LONG = 6  # a job gets an account after so many times stall_after, or after a minute
 _PLAN = Plan(pause=0.15, share=0.003, kept=2048)
-_RANKS = 8  # the most ranks that are sampled
 
 
 class Account:
@@ -45,7 +44,7 @@ class Account:
         peaks = (each.peak_allocated_bytes for rank in job.live for each in rank.memory)
         self._peak_on_gpu = max(self._peak_on_gpu, *peaks, 0)
         self._step = next((j.step_seconds for j in view.report.jobs if j.step_seconds), self._step)
-        ranks = workers_of(job)[:_RANKS]
+        ranks = workers_of(job)[:MOST_RANKS]
         self._job = job if self._job is None or gpus_of(job) or not job.solo else self._job
         if not (pids := {rank.pid for rank in ranks}) <= self._pids and self._may_switch(job):
             self._close()

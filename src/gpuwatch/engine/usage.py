@@ -15,7 +15,7 @@ from gpuwatch.model.frames import duty_of, shows
 from gpuwatch.model.incidents import Finding
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.report import Job
-from gpuwatch.model.samples import BACKWARD_PASSES, TimeProfile
+from gpuwatch.model.samples import BACKWARD_PASSES, MOST_RANKS, TimeProfile
 from gpuwatch.sensors.sampling.profiler import Plan, Profiler
 from gpuwatch.sensors.target import Target
 
@@ -24,7 +24,6 @@ _UNDERUSED = 0.7  # a GPU's mean utilisation
 # that has found something, or nothing.
 _LASTS, _PROFILE, _RECHECK, _RESAMPLE = 3, 2, 12, 30
 _ROUNDS, _SHARE = 400, 0.015
-_RANKS = 8  # that are sampled
 
 
 def gpu_load(job: JobState) -> float | None:
@@ -92,7 +91,7 @@ class UsageWatch:
         elif now >= watched.due and not any(each.profiler for each in self._jobs.values()):
             ranks = [(t, rank) for rank in workers_of(job) if (t := self._target_of(rank.pid))]
             pause = max(0.01, _PROFILE * stall_after / _ROUNDS)
-            watched.profiler = Profiler(ranks[:_RANKS], Plan(pause, _SHARE, _ROUNDS))
+            watched.profiler = Profiler(ranks[:MOST_RANKS], Plan(pause, _SHARE, _ROUNDS))
         if watched.profile is not None:
             listed = replace(listed, time_shares=watched.profile.shares, profile=watched.profile)
         return listed, watched.finding

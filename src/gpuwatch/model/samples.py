@@ -10,6 +10,7 @@ from msgspec import Struct
 from gpuwatch.model.frames import Phase
 from gpuwatch.model.stacks import Frame
 
+MOST_RANKS = 8  # no more of a job's ranks than this are sampled
 BACKWARD_PASSES = "backward passes"  # the name of autograd's own counter, among a job's variables
 
 

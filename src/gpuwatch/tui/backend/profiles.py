@@ -7,13 +7,12 @@ import time
 from gpuwatch.diagnosis.usage.phases import Timeline, time_profile
 from gpuwatch.model.jobs import RankState
 from gpuwatch.model.report import Job
-from gpuwatch.model.samples import TimeProfile
+from gpuwatch.model.samples import MOST_RANKS, TimeProfile
 from gpuwatch.sensors.sampling.profiler import Plan, Profiler
 from gpuwatch.sensors.target import Target
 from gpuwatch.system.kubernetes import host_name
 
 _PLAN = Plan(pause=0.025, share=0.02, kept=600, whole_life=False)
-_RANKS = 8  # that are sampled
 _REFRESH, _UNASKED = 1.0, 4.0  # seconds
 
 
@@ -33,7 +32,7 @@ class LiveProfile:
 
     def _sample(self, job: Job) -> None:
         ranks, host = [], host_name()
-        for row in [row for row in job.ranks if row.pid and row.host == host][:_RANKS]:
+        for row in [row for row in job.ranks if row.pid and row.host == host][:MOST_RANKS]:
             with contextlib.suppress(OSError):
                 ranks.append((Target(row.pid or 0), RankState(row.rank, row.pid or 0, host)))
         profiler = Profiler(ranks, _PLAN)
