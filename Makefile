@@ -60,8 +60,9 @@ wheels: | $(BIN)/python
 	$(BIN)/pip download --quiet --only-binary :all: --constraint constraints.txt $(FOR) \
 	    --dest "$(or $(WHEELS),wheels)" --requirement .venv/needs hatchling editables
 
+# ruff's cache keeps an old answer for a file that imports a module which has since moved.
 lint: .venv/test-ready
-	$(BIN)/ruff check .
+	$(BIN)/ruff check --no-cache .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports

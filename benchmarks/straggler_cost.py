@@ -14,8 +14,8 @@ from common import processes, sandbox, table
 from gpuwatch.config import Config
 from gpuwatch.engine.loop import Engine
 from gpuwatch.engine.pace import PaceWatch
-from gpuwatch.sensors.profiler import Profiler
 from gpuwatch.sensors.recorder import arrivals
+from gpuwatch.sensors.sampling.profiler import Profiler
 
 SETTLE = 30  # seconds; a new job is compared more often
 
