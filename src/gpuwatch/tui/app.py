@@ -21,14 +21,16 @@ def run_ui(settings: Config) -> int:
 
 
 def show(feed: Feed, greeting: str = "") -> int:
-    # Textual reads these on being imported. Its defaults add up to 130 ms to a key's answer.
+    # Textual reads these variables when it is imported. With its defaults, the response to a key
+    # would take up to 130 ms longer.
     os.environ.setdefault("ESCDELAY", "10")
     os.environ.setdefault("TEXTUAL_FPS", "240")
-    # Imported only now, so that the first reading is made meanwhile.
+    # This slow import comes late, so that the feed takes its first reading in the meantime.
     from gpuwatch.tui.shell import GpuwatchApp
 
     app = GpuwatchApp(feed, greeting)
-    # A full collection holds up a key. So it skips what was imported, and is made rare.
+    # A full garbage collection delays the response to a key. So exempt the objects that the imports
+    # made, and collect less often.
     gc.freeze()
     gc.set_threshold(5000, 10, 50)
     sys.setswitchinterval(0.001)  # the UI gets the GIL back sooner from a thread that is at work

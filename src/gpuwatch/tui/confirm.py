@@ -26,7 +26,10 @@ _WIDTH = 64
 
 
 class SignalDialog(ModalScreen[Signals | None]):
-    """Only y sends. Enter is pressed by habit, so it does nothing here."""
+    """Lets the user choose a signal, and returns it, or None if they cancel.
+
+    Only the y key confirms. People press Enter by habit, so it does nothing here.
+    """
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("y", "send", "Send"),

@@ -12,11 +12,15 @@ from textual._xterm_parser import XTermParser
 from textual.drivers.linux_driver import LinuxDriver
 from textual.messages import ExitApp
 
-_IDLE_WAIT = 0.2  # seconds, after which the thread sees that it should end
+_IDLE_WAIT = 0.2  # seconds between the input thread's checks of whether it should end
 
 
 class _Output(io.FileIO):
-    """Were a write to fail, as when SSH drops, Textual would wait for ever on its dead writer."""
+    """The terminal's output, which ignores write errors.
+
+    A failed write, as when SSH drops, would kill Textual's writer thread, and Textual would then
+    wait for that thread for ever.
+    """
 
     def write(self, data: Any) -> int:
         with contextlib.suppress(OSError):
@@ -27,7 +31,7 @@ class _Output(io.FileIO):
 class PromptDriver(LinuxDriver):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        # Not to stderr, as Textual would: `gpuwatch 2>log` should still show the UI.
+        # Draw on stdout. Textual draws on stderr, but `gpuwatch 2>log` should still show the UI.
         raw = _Output(1, "w", closefd=False)
         self._file = io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "replace")
 
@@ -37,7 +41,11 @@ class PromptDriver(LinuxDriver):
         return b""
 
     def run_input_thread(self) -> None:
-        """A lone Escape is known by a pause, which Textual looks for only ten times a second."""
+        """Reads keys from the terminal, and recognises Escape sooner than Textual does.
+
+        Only the pause after it tells the Escape key from the start of an escape sequence, and
+        Textual checks for that pause only ten times a second.
+        """
         parser, decoder = XTermParser(), codecs.getincrementaldecoder("utf-8")("replace")
         wait = _IDLE_WAIT
         while not self.exit_event.is_set():

@@ -29,7 +29,7 @@ class Scene:
         return self.open.index(incident) if incident else len(self.open), state
 
     def name_of(self, job: Job) -> str:
-        """With a pid, if another job has the same name."""
+        """The job's name, followed by a pid if another job has the same name."""
         shared = sum(other.name == job.name for other in self.jobs) > 1
         return f"{job.name[:30]} {job.ranks[0].pid}" if shared and job.ranks else job.name[:30]
 
@@ -37,7 +37,7 @@ class Scene:
         return self._by_job.get(job.id)
 
     def culprits(self, job: Job) -> set[int | None]:
-        """The pids of its ranks that are to blame."""
+        """The pids of the job's ranks that its open incident blames."""
         incident = self.incident_of(job)
         return {row.pid for row in job.ranks if incident and is_marked(row, incident.culprits)}
 
@@ -49,7 +49,10 @@ class Scene:
 
     @property
     def no_jobs(self) -> str:
-        """What to say in place of jobs. A daemon leaves out other users'."""
+        """The message to show in place of an empty list of jobs.
+
+        A daemon leaves out other users' jobs, so the message allows for jobs that can't be seen.
+        """
         blind = any(source.blind and source.name == "jobs" for source in self.report.sources)
         hidden = any(process.job for uses in self.on_gpus.values() for _, process in uses)
         return f"No job {'that you can see ' * (blind or hidden)}is running."

@@ -44,7 +44,7 @@ from gpuwatch.tui.widgets.palette import Palette
 
 T = TypeVar("T")
 TABS = ("overview", "jobs", "incidents", "stress", "processes")
-_TOASTS = 2  # at one time
+_TOASTS = 2  # the most notifications of new incidents that are shown at once
 
 
 class News(Message):
@@ -77,8 +77,10 @@ class GpuwatchApp(App[None]):
 
     def __init__(self, feed: Feed, greeting: str = "") -> None:
         if not os.environ.get("NO_COLOR"):
-            os.environ.pop("NO_COLOR", None)  # an empty one does not count, but would for Textual
-        # With the terminal's own colours, NO_COLOR means none at all rather than greys.
+            # An empty NO_COLOR should count as unset, but Textual would obey it.
+            os.environ.pop("NO_COLOR", None)
+        # With the terminal's own (ANSI) colours, Textual takes NO_COLOR to mean no colour at all.
+        # With any other colours, it would draw in shades of grey.
         super().__init__(PromptDriver, ansi_color="NO_COLOR" in os.environ or None)
         self.register_theme(themes.DARK)
         self.register_theme(themes.LIGHT)
@@ -123,7 +125,8 @@ class GpuwatchApp(App[None]):
         yield self._footer
 
     def on_mount(self) -> None:
-        if not self.is_headless:  # so that the terminal is put back, and workloads end
+        # Exit cleanly on these signals, so that the terminal is restored and workloads end.
+        if not self.is_headless:
             for number in (Signals.SIGTERM, Signals.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(number, self.exit)
         self.app_resume_signal.subscribe(self, lambda _: self.screen.refresh(layout=True))
@@ -174,7 +177,11 @@ class GpuwatchApp(App[None]):
         self.page.set_class(problem is not None, "stale")
 
     def _raise_alerts(self, scene: Scene) -> None:
-        """What was critical when the UI opened is on its first screen, and is no news."""
+        """Rings the bell and shows a notification for incidents that have just become critical.
+
+        Incidents that were already critical when the UI opened are on its first screen, so they
+        raise no alert.
+        """
         critical = {i.id: i for i in scene.open if i.severity == "critical" and i.counts}
         known, self._alerted = self._alerted, set(critical)
         if known is not None and (new := [i for key, i in critical.items() if key not in known]):
@@ -190,11 +197,13 @@ class GpuwatchApp(App[None]):
         )
 
     def current_incidents(self) -> dict[str, Incident]:
-        """The report's, root cause first, and those of the workloads that were started here."""
+        """Incidents by id: the report's, root cause first, then those of this UI's workloads."""
         reported = {i.id: i for i in self.scene.report.incidents} if self.scene else {}
         found = reported | self.bench.incidents
-        for key, acknowledged in self._acknowledged.items():  # until the report has caught up
-            # One that goes on may alert again, so there the report has the last word.
+        # Show the user's acknowledgements at once, without waiting for a report that has them.
+        for key, acknowledged in self._acknowledged.items():
+            # This applies only to resolved incidents. An incident that is still open may alert
+            # again, so the report's version of it is kept.
             if (
                 acknowledged.resolved_at
                 and found.get(key, acknowledged).count == acknowledged.count
@@ -212,7 +221,7 @@ class GpuwatchApp(App[None]):
         self.page.arrive(subject)
 
     def visit(self, name: str, subject: Hashable = None) -> None:
-        """Go to a page, from which Escape comes back."""
+        """Go to a page, so that Escape comes back to the current one."""
         if name in TABS and name not in self._tab_names:
             return
         kept = self._trail[: self._trail.index(name)] if name in self._trail else self._trail
@@ -259,7 +268,10 @@ class GpuwatchApp(App[None]):
         then: Callable[[T], object] = lambda _: None,
         otherwise: Callable[[str], object] | None = None,
     ) -> None:
-        """Do `work` off the UI thread. Its UserError goes to `otherwise`, or into a toast."""
+        """Do `work` off the UI thread, and pass its result to `then`.
+
+        If it raises UserError or OSError, the message goes to `otherwise`, or else into a toast.
+        """
 
         async def run() -> None:
             try:

@@ -34,7 +34,10 @@ class Sources:
         self._arrived()
 
     def forget(self) -> None:
-        """A read that is stuck, as on a dead file server, is not tried again."""
+        """Empties the cache, except for reads that have not finished.
+
+        Those stay so that a read that is stuck, as on a dead file server, is not started again.
+        """
         for place, excerpt in list(self._known.items()):
             if excerpt is not None:
                 del self._known[place]

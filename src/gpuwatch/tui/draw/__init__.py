@@ -1,1 +1,1 @@
-"""Pure functions from the model to rows of toned text."""
+"""Pure functions that turn the model into rows of styled text."""

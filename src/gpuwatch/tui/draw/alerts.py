@@ -53,7 +53,10 @@ def title(incident: Incident, now: datetime) -> list[Span]:
 
 
 def own_line(incident: Incident) -> tuple[Frame, int | None] | None:
-    """The Python line to look at, and its pid. For a native crash, the line that led there."""
+    """The Python frame that the user should look at, and the pid of its process.
+
+    For a crash in native code, this is the Python frame that called that code.
+    """
     for culprit in incident.culprits:
         if culprit.frame and culprit.frame.is_python:
             return culprit.frame, culprit.pid
@@ -65,7 +68,10 @@ def own_line(incident: Incident) -> tuple[Frame, int | None] | None:
 
 
 def with_last_line(rows: Sequence[RankRow], incident: Incident | None) -> list[RankRow]:
-    """A rank that died is shown where it did, and not at its last collective."""
+    """The rows, with a rank that died placed at the line where it died.
+
+    Its row would otherwise give the line of its last collective.
+    """
     own = own_line(incident) if incident and incident.event else None
     return [
         replace(row, frame=own[0]) if own and row.pid == own[1] and row.done else row
@@ -92,7 +98,7 @@ def _places(incident: Incident) -> list[str]:
 
 
 def answers(incident: Incident, width: int, most: int = 40) -> list[Row]:
-    """What, where and what to do, each in `most` lines or fewer."""
+    """The "What", "Where" and "Do" paragraphs of an incident, each in `most` lines or fewer."""
     tone = "strong" if incident.resolved_at else incident.severity
     rows = wrapped(incident.summary, width, tone, label=faint("What   "), most=most)
     for index, where in enumerate(_places(incident)):
@@ -137,7 +143,10 @@ def rank_rows(incident: Incident, width: int, most: int | None = None) -> list[R
 def alert_box(
     incident: Incident, now: datetime, width: int, ranks: int, read: Reader | None = None
 ) -> list[Row]:
-    """With up to `ranks` lines of ranks and, given `read`, the source beside them."""
+    """An incident in a box, with up to `ranks` lines about its ranks.
+
+    Given `read`, the source around the line to blame is shown beside the text.
+    """
     own = own_line(incident)
     excerpt = read(*own) if read and own else None
     source = []

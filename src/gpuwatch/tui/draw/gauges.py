@@ -17,7 +17,7 @@ def bar(share: float | None, width: int, tone: str) -> list[Span]:
 
 
 class Part(NamedTuple):
-    """Of a stacked bar. Each has a mark of its own, for terminals with no colour."""
+    """One segment of a stacked bar. Each has its own mark, for terminals with no colour."""
 
     name: str
     mark: str
@@ -46,7 +46,10 @@ def _latest(series: Sequence[float | None], width: int) -> list[float | None]:
 
 
 def sparkline(series: Sequence[float | None], width: int, tone: str, top: float = 1.0) -> Span:
-    """It stops short of a full cell, so that lines above one another stay apart."""
+    """A one-line chart of the last `width` values, scaled so that `top` is the highest.
+
+    No mark fills its whole cell, so that sparklines on adjacent lines do not merge.
+    """
     marks = (
         " " if value is None else _LEVELS[1 + max(0, min(6, round(6 * value / top)))]
         for value in _latest(series, width)
@@ -57,7 +60,7 @@ def sparkline(series: Sequence[float | None], width: int, tone: str, top: float 
 def chart(
     series: Sequence[float | None], width: int, height: int, tone: str, top: float | None = None
 ) -> list[Row]:
-    """Of shares or, given `top`, of numbers up to that."""
+    """A chart of the latest values, which are shares or, given `top`, numbers up to `top`."""
     eighths = [
         0 if v is None else max(1, round(v / (top or 1) * height * 8))
         for v in _latest(series, width - 5)
@@ -76,7 +79,7 @@ def chart(
 
 
 def amount(number: int | None) -> str:
-    """Bytes, in a table's narrow column."""
+    """A number of bytes, written briefly for a narrow column, such as "1.5G"."""
     if number is None:
         return "?"
     return f"{number / 2**30:.1f}G" if number >= 2**30 else f"{number / 2**20:.0f}M"

@@ -39,7 +39,7 @@ def host_row(scene: Scene, width: int) -> list[Row]:
 
 
 def _rates(*rates: int | None) -> str:
-    """Bytes a second, both ways together."""
+    """The sum of rates in bytes a second, such as those sent and received; "?" if any is None."""
     return "?" if None in rates else amount(sum(filter(None, rates)))
 
 
@@ -89,7 +89,7 @@ def _busy(gpu: Gpu, width: int) -> list[Span]:
 
 
 def _traffic_columns(gpus: Sequence[Gpu]) -> list[Column[Gpu]]:
-    """Those for which some GPU has a reading."""
+    """The columns of activity and link traffic for which at least one GPU has a reading."""
     cells: dict[str, Callable[[Gpu], str]] = {
         "SMs": lambda gpu: reading(gpu.sm_activity_percent, "%"),
         "tensor": lambda gpu: reading(gpu.tensor_activity_percent, "%"),
@@ -139,7 +139,7 @@ def gpu_table(scene: Scene, width: int, only: Sequence[Gpu] = ()) -> list[Row]:
 
 
 def gpu_grid(scene: Scene, width: int) -> list[Row]:
-    """Several GPUs to a line, for when an alert has taken the room."""
+    """A compact view with several GPUs to a line, for when there is no room for the table."""
 
     def cell(gpu: Gpu) -> list[Span]:
         trouble = _trouble(scene, gpu)

@@ -1,4 +1,4 @@
-"""The ranks of a job on many hosts, in one line for all that do the same."""
+"""The ranks of a job on many hosts. Ranks that are doing the same thing share a line."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,7 +21,10 @@ class Group(NamedTuple):
 
 
 def groups_of(job: Job, culprits: Sequence[Culprit]) -> list[Group]:
-    """The culprits first, then the smallest groups, as the odd ones out say the most."""
+    """Groups the job's ranks by what they are doing.
+
+    The culprits come first, then the smallest groups, as the odd ones out say the most.
+    """
     alike, moving = defaultdict(list), is_moving(job)
     for row in job.ranks:
         # Hosts are read at different moments, so the calls of ranks that move can't be compared.

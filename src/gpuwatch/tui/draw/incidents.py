@@ -16,7 +16,7 @@ def _where(incident: Incident) -> str:
 
 
 def words_of(incident: Incident) -> str:
-    """What a search looks in."""
+    """The text, in lower case, that a search of the incidents is matched against."""
     parts = (
         *(incident.id, incident.kind, incident.severity, incident.scope, incident.summary),
         *(incident.user, incident.signal, incident.signature, _where(incident)),
@@ -51,7 +51,11 @@ def incident_table(
 
 
 def evidence_rows(incident: Incident, width: int) -> list[Row]:
-    """The likely cause, if there is one, is keyed by its id."""
+    """The rows of an incident's evidence.
+
+    The row that names another incident as the likely cause has that incident's id in its key, so
+    that the user can open it.
+    """
     known = facts(incident)
     margin = max(map(len, known)) + 2
     rows = [Row(heading("Evidence", width).spans, ("evidence",))]

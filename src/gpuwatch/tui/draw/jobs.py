@@ -57,7 +57,11 @@ def _step(job: Job) -> Span:
 
 
 def is_moving(job: Job) -> bool:
-    """Ranks are read one after another, so while they move their numbers can't be compared."""
+    """Whether the job has made progress within the last second.
+
+    Ranks are read one after another, so the sequence numbers of a moving job's ranks can't be
+    compared.
+    """
     return job.state in ("running", "mismatched") and (job.seconds_since_progress or 0) < 1
 
 
@@ -94,7 +98,7 @@ def has_vitals(job: Job) -> bool:
 
 
 def job_vitals(scene: Scene, job: Job, width: int, height: int) -> list[Row]:
-    """Its memory, its GPUs and its pace, if there is room for them."""
+    """Rows on the job's memory, GPUs, step time and rate of collectives, as far as they fit."""
     used = {gpu.index: gpu for row in job.ranks for gpu, _ in scene.on_gpus.get(row.pid, ())}
     rows = memory_rows(scene, job, width, min(height, _MOST_MEMORY_ROWS))
     if used and len(rows) + len(used) + 3 <= height:
@@ -115,7 +119,8 @@ def job_vitals(scene: Scene, job: Job, width: int, height: int) -> list[Row]:
 def rank_table(
     scene: Scene, job: Job, rows: Sequence[RankRow], culprits: Collection[int | None], width: int
 ) -> Table[RankRow]:
-    # A rank that is in call 6 and one that has finished call 6 have both made it.
+    # The highest sequence number that any rank has reached, by process group. A rank has reached
+    # call 6 whether it is still in that call or has finished it.
     fronts: dict[str | None, int] = {}
     for row in rows:
         fronts[row.group] = max(fronts.get(row.group, 0), row.seq or 0)

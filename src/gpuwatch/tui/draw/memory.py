@@ -15,11 +15,11 @@ _PARTS = (
     Part("others", "■", "faint"),
     Part("free", "·", "rule"),
 )
-_LABEL, _FRAMING = 18, 4  # columns, and the rows that are not bars
+_LABEL, _FRAMING = 18, 4  # the width of a bar's label, and the number of rows that are not bars
 
 
 def _amounts(scene: Scene, row: RankRow, memory: TorchMemory) -> list[int | None]:
-    """In the order of the parts. Without NVML, only torch's own are known."""
+    """The bytes in each of `_PARTS`, in order. Without NVML, only torch's two are known."""
     cached = memory.reserved_bytes - memory.allocated_bytes
     for gpu, process in scene.on_gpus.get(row.pid, ()):
         own, used, total = process.memory_bytes, gpu.memory_used_bytes, gpu.memory_total_bytes
@@ -30,7 +30,10 @@ def _amounts(scene: Scene, row: RankRow, memory: TorchMemory) -> list[int | None
 
 
 def memory_rows(scene: Scene, job: Job, width: int, height: int) -> list[Row]:
-    """The fullest first. The figures are of that one."""
+    """A bar for each rank's memory on each GPU, the one with the most in tensors first.
+
+    The figures in the heading and the legend are those of the first bar.
+    """
     held = [(row, memory) for row in job.ranks for memory in row.memory]
     held.sort(key=lambda each: -each[1].allocated_bytes)
     if not held or height <= _FRAMING:

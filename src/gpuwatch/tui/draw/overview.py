@@ -31,7 +31,11 @@ class OverviewLayout:
         self._stale = stale
 
     def rows(self, height: int) -> list[Row]:
-        """Sections start at their smallest, and grow in order of use while there is room."""
+        """The whole screen, fitted to `height` lines where possible.
+
+        Each section starts at its smallest. They then grow, the most useful first, while there is
+        room.
+        """
         sections = {
             "stale": [Row([Span(_STALE, "warning")])] * self._stale,
             "alert": self._alert(0),
@@ -51,7 +55,7 @@ class OverviewLayout:
                 sections[name] = rows
 
         def room(name: str) -> int:
-            """For the lines under its heading."""
+            """How many lines the section could have under its heading."""
             return height - self._size(sections | {name: [Row()]}, gap)
 
         grow("alert", self._alert(2))

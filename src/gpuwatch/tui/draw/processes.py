@@ -31,7 +31,7 @@ class Process(NamedTuple):
 
     @property
     def words(self) -> str:
-        """What a filter looks in."""
+        """The text, in lower case, that a search of the processes is matched against."""
         parts = (
             *(str(self.pid), self.user, self.command, self.within, self.state),
             *(self.job and self.job.name, self.rank is not None and f"rank:{self.rank}"),
@@ -89,7 +89,11 @@ def _known(value: float | None) -> float:
 
 
 def process_columns(processes: Sequence[Process] = ()) -> list[Column[Process]]:
-    """Amounts are ordered largest first. Each title leaves a cell for the mark of the sort."""
+    """The columns of the table of processes.
+
+    Columns of amounts sort with the largest first. A column that can be sorted is at least one cell
+    wider than its title, to leave room for the arrow that marks the sort.
+    """
     contained = any(process.within for process in processes)
     measured = any(process.gpu_percent is not None for process in processes)
     busy: Column[Process] = Column(

@@ -13,7 +13,7 @@ _PARTS = {
     Phase.COMPILE: Part("compile", "▚", "bad"),
     Phase.OTHER: Part("other", "░", "faint"),
 }
-_FRAMING = 3  # the rows that are not lines
+_FRAMING = 3  # the rows above the hottest lines: the heading, the bar and its legend
 
 
 def profile_rows(profile: TimeProfile | None, width: int, height: int) -> list[Row]:

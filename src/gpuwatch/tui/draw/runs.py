@@ -49,7 +49,7 @@ def round_rows(runs: Sequence[Run], width: int) -> list[Row]:
 def tally_table(
     about: Mapping[str, str], runs: Mapping[str, Run], queued: Collection[str], width: int
 ) -> Table[str]:
-    """`about` has each workload's description."""
+    """A table of each workload's outcomes. `about` maps a workload's name to its description."""
 
     def tally(outcome: str) -> Column[str]:
         def cell(name: str) -> Span:
@@ -89,7 +89,7 @@ def tally_table(
 
 
 def run_rows(name: str, description: str, run: Run | None, width: int) -> list[Row]:
-    """One run in full. The key of a failure is its incident."""
+    """One run in full. The rows of each failure have the id of its incident as their key."""
     rows = [heading(name, width), *wrapped(description, width, "faint")]
     if run is None:
         return rows

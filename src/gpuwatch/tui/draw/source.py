@@ -9,12 +9,16 @@ from gpuwatch.model.stacks import Frame
 from gpuwatch.tui.backend.source import Excerpt
 from gpuwatch.tui.draw.text import Row, Span, faint
 
-# The excerpt for a frame of that pid; None while it is being read.
+# Takes a frame and the pid of its process, and returns the source around the frame's line, or None
+# while that is still being read.
 Reader = Callable[[Frame, int | None], Excerpt | None]
 
 
 def _same_definition(lines: Sequence[tuple[int, str]], line: int) -> list[tuple[int, str]]:
-    """The lines around one, up to two blank lines in a row, which end a function."""
+    """The lines that are in the same definition as `line`.
+
+    Two blank lines in a row are taken to be the boundary between definitions.
+    """
     blank = {number for number, text in lines if not text.strip()} - {line}
     gaps = [number for number in blank if number + 1 in blank]
     first = max((gap + 2 for gap in gaps if gap < line), default=0)

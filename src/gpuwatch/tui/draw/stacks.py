@@ -1,4 +1,8 @@
-"""The stack viewer: like threads grouped, library frames folded, source under the user's frame."""
+"""The stack viewer.
+
+It groups threads with identical stacks, folds library frames away, and shows the source under the
+user's own frame.
+"""
 
 import itertools
 import os
@@ -28,7 +32,7 @@ _OPEN_GROUPS = 6
 
 
 class Folds:
-    """What the user has opened or closed, against what the viewer would have."""
+    """Which threads, folds and excerpts the user has opened or closed, overriding the defaults."""
 
     def __init__(self) -> None:
         self._chosen: dict[Hashable, bool] = {}
@@ -61,7 +65,7 @@ def _frame_row(frame: Frame, repeats: int, width: int, key: Hashable) -> Row:
         library = os.path.basename(frame.library or ("" if frame.function else "unknown code"))
         name = short_symbol(frame.function) if frame.function else f"+{frame.offset or 0:#x}"
         if len(name) > (room := max(20, width - len(library) - 10)):
-            name = f"…{name[1 - room :]}"  # the namespaces say least
+            name = f"…{name[1 - room :]}"  # cut from the left, as the namespaces matter least
         return Row([Span("  C   ", "unknown"), Span(name), faint(f"  {library}"), *times], key)
     own, file = is_user_frame(frame), frame.file or ""
     lead = [Span("  py  ", "info"), Span(f"{frame.function}  ", "strong" if own else "normal")]
@@ -72,7 +76,11 @@ def _frame_row(frame: Frame, repeats: int, width: int, key: Hashable) -> Row:
 
 
 def _worth_showing(thread: ThreadStack) -> set[Frame]:
-    """The user's frames, the call that they made and, in a crash, where it happened."""
+    """The frames that are not folded away.
+
+    These are the user's frames and the library call that they made. The innermost frames are kept
+    too if the thread faulted, holds the GIL or has no Python frame.
+    """
     frames, own = thread.frames, user_frame(thread.frames)
     kept = {frame for frame in frames if is_user_frame(frame) or frame == own}
     if own is not None:
@@ -89,7 +97,9 @@ class StackView:
 
     def rows(self, stacks: Sequence[ProcessStack], first: Marked) -> list[Row]:
         rows = rows_of(note_lines(stacks), self._width)
-        pointed_at: set[tuple[int | None, int | None]] = set()  # only one thread of each process
+        # The (rank, pid) of each blamed process that has been listed. Only the first of a process's
+        # threads gets the mark of blame.
+        pointed_at: set[tuple[int | None, int | None]] = set()
         for index, members in enumerate(grouped(stacks, first)):
             marked = {(each.rank, each.pid) for each, _ in members if is_marked(each, first)}
             rows += self._group(members, index, leads=not marked <= pointed_at)
@@ -99,7 +109,8 @@ class StackView:
     def _group(self, members: list[Member], index: int, *, leads: bool) -> list[Row]:
         process, thread = members[0]
         python = any(frame.is_python for frame in thread.frames)
-        # The key must stay the same when native frames are added, and a log may give no thread id.
+        # The key must stay the same when native frames are added, so it uses the thread's id. A log
+        # may give no thread id, and then the frames stand in for it.
         key = "thread", process.rank, process.pid, thread.tid or thread.frames, python
         notable = not is_background(thread)
         usually = self._folds.everything or index == 0 or (notable and index < _OPEN_GROUPS)

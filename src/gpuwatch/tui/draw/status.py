@@ -11,7 +11,7 @@ _MOST_OF_IT = 0.5
 
 
 def status_row(scene: Scene | None, origin: str, problem: str | None, width: int) -> Row:
-    """`problem` says why the report is out of date, or why there is none."""
+    """The status line. `problem` says why the report is out of date, or why there is none."""
     if scene is None:
         left = [badge("WAITING", "unknown"), Span(f" {problem or 'for the first reading'}")]
         return Row(fit(left, width))

@@ -1,4 +1,4 @@
-"""Each rank's recent collectives, a letter for each call, lined up to show where they part."""
+"""Each rank's recent collectives, a letter for each call, lined up to show where they diverge."""
 
 import string
 from collections import Counter, defaultdict
@@ -17,7 +17,10 @@ _USUAL_LETTERS = {"all_gather": "G", "all_to_all": "T", "barrier": "W", "reduce_
 
 
 def _letters(trails: Sequence[Trail]) -> dict[str, str]:
-    """By operation, so that a letter keeps its meaning from one moment to the next."""
+    """Chooses a letter for each operation, such as G for all_gather.
+
+    It goes by the operation's name alone, so that a letter keeps its meaning between redraws.
+    """
     letters: dict[str, str] = {}
     for op in sorted({_op(call) for trail in trails for call in trail.calls if call}):
         choices = _USUAL_LETTERS.get(op, "") + op.upper().replace("_", "") + string.ascii_uppercase
@@ -47,7 +50,11 @@ def _votes(trails: Sequence[Trail], seq: int) -> Counter[str]:
 
 
 def parting(trails: Sequence[Trail], *, moving: bool) -> int | None:
-    """The first call on which the ranks disagree or, failing that, which some have not made."""
+    """The sequence number at which the ranks diverge, or None if they do not.
+
+    That is the first call on which they disagree. Failing that, and unless the job is moving, it is
+    the first call that some of them have not made.
+    """
     least, most = min(map(_reached, trails)), max(map(_reached, trails))
     numbers = range(trails[0].first_seq, most + 1)
     differing = next((seq for seq in numbers if len(_votes(trails, seq)) > 1), None)
@@ -104,7 +111,10 @@ def _group_rows(
 
 
 def _apart(trail: Trail, culprits: Collection[int | None], each: bool) -> list[Trail]:
-    """A culprit always has a line of its own; with `each`, so has every rank."""
+    """Splits a trail into one for each line that is to be drawn.
+
+    The culprits never share a line with other ranks. With `each`, every rank has its own line.
+    """
     lines = defaultdict(list)
     for pid in trail.pids:
         lines[pid if each else pid in culprits].append(pid)

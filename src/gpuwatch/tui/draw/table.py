@@ -7,20 +7,23 @@ from typing import Any, Generic, TypeVar
 from gpuwatch.tui.draw.text import Row, Span, Spans, fit, length
 
 T = TypeVar("T")
-_MEASURED = 70  # rows. A longer table is not measured to its end.
+_MEASURED = 70  # only this many rows are measured to choose the widths of the columns
 
 
 @dataclass
 class Column(Generic[T]):
     title: str
     cell: Callable[[T], str | Span | Spans]
-    width: int  # the least that it is given
-    most: int = 0  # what it may grow to, if its cells need it
+    width: int  # the least width
+    most: int = 0  # the width that it may grow to, if its cells need it
     right: bool = False
-    spare: int = 0  # when room is short, the column with the highest is left out; 0 keeps it
+    # When room is short, the column with the highest `spare` is left out first; 0 always keeps it.
+    spare: int = 0
     order: Callable[[T], Any] | None = None
-    action: str | None = None  # of a click on the title
-    whole: bool = False  # its cells end in a figure, so other columns go before one of them is cut
+    action: str | None = None  # the Textual action that a click on the title runs
+    # Whether to leave out other columns rather than cut this one's cells. It is for cells that end
+    # in a number, which would mislead if it were cut.
+    whole: bool = False
 
     def spans(self, item: T) -> Spans:
         cell = self.cell(item)

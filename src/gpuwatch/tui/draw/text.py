@@ -1,4 +1,7 @@
-"""Toned text. It is never parsed as markup, and it is made safe wherever it is measured."""
+"""Spans and rows of text. A span's tone, such as "faint" or "critical", names its style.
+
+The text is never parsed as markup, and it is made safe to print wherever it is measured.
+"""
 
 import functools
 import itertools
@@ -31,7 +34,8 @@ Spans = Sequence[Span]
 
 class Row(NamedTuple):
     spans: Spans = ()
-    key: Hashable = None  # the cursor stops at rows that have one; neighbours may share it
+    # The cursor stops only at rows that have a key. Adjacent rows with the same key are one item.
+    key: Hashable = None
 
 
 def faint(text: str) -> Span:
@@ -52,7 +56,7 @@ def length(spans: Spans) -> int:
 
 
 def fit(spans: Spans, width: int, *, right: bool = False) -> list[Span]:
-    """Exactly `width` cells: padded, or cut with an ellipsis."""
+    """Pads the spans, or cuts them with an ellipsis, to exactly `width` cells."""
     if (spare := width - length(spans)) >= 0:
         padding = [Span(" " * spare)] if spare else []
         return [*padding, *spans] if right else [*spans, *padding]
@@ -67,7 +71,7 @@ def fit(spans: Spans, width: int, *, right: bool = False) -> list[Span]:
 
 
 def cut(spans: Spans, width: int) -> Spans:
-    """`width` cells at most."""
+    """Cuts the spans with an ellipsis if they are wider than `width` cells."""
     return spans if length(spans) <= width else fit(spans, width)
 
 
@@ -86,7 +90,7 @@ def joined(parts: Iterable[Span | None], separator: str = " · ") -> list[Span]:
 def wrapped(
     text: str, width: int, tone: str = "normal", *, label: Span | None = None, most: int = 40
 ) -> list[Row]:
-    """A paragraph that hangs from its label, and is cut after `most` lines."""
+    """Wraps text into at most `most` rows, with `label` first and later rows indented to match."""
     lead = [label] if label else []
     room = max(width - length(lead), 8)
     text = one_line(text[:_LONGEST_PARAGRAPH])
@@ -100,7 +104,7 @@ def wrapped(
 
 
 def rows_of(lines: Iterable[Line], width: int) -> list[Row]:
-    """The command line's wording, as rows."""
+    """Turns lines that `present` made for the command line into rows."""
     rows = []
     for line in lines:
         if line.wrap:
@@ -134,7 +138,7 @@ def boxed(title: Spans, rows: Sequence[Row], width: int, tone: str, foot: Spans 
 
 
 def beside(left: Sequence[Row], width: int, right: Sequence[Row], gap: int = 3) -> list[Row]:
-    """`width` is that of the left side, whose keys the rows keep."""
+    """Puts two blocks side by side, the left one `width` cells wide. Rows keep the left's keys."""
     return [
         Row([*fit(a.spans, width), Span(" " * gap), *b.spans], a.key)
         for a, b in itertools.zip_longest(left, right, fillvalue=Row())

@@ -48,7 +48,7 @@ def _describe(members: Members, groups: bool = False) -> str:
 
 
 def _chain(boxes: Sequence[_Box], arrow: str, width: int) -> list[Row]:
-    """Left to right, going on below when the line is full."""
+    """Joins the boxes with arrows from left to right, and continues below when a line is full."""
     link = [Row(), Row([faint(arrow)]), Row()]
     most = width - len(arrow)
     done: list[Row] = []
@@ -100,7 +100,7 @@ def _paths(rows: Sequence[RankRow], culprits: Collection[int | None], width: int
 
 
 def _camps(incident: Incident, culprits: Collection[int | None]) -> list[_Box]:
-    """The ranks that made the call in question, by what they called."""
+    """For a mismatch, a box for each set of ranks that made the same call at the disputed point."""
     blamed = [row for row in incident.ranks if row.pid in culprits] or incident.ranks
     ((call_in_question, _),) = Counter((row.group, row.seq) for row in blamed).most_common(1)
     involved = [row for row in incident.ranks if (row.group, row.seq) == call_in_question]

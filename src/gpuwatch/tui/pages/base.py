@@ -13,11 +13,15 @@ from gpuwatch.tui.scene import Scene
 from gpuwatch.tui.widgets.sheet import MARGINS, Sheet
 
 WIDE, TALL = 150, 30
-_CHROME = 3  # the status line, the tabs and the footer
+_CHROME = 3  # the lines taken by the status line, the tabs and the footer
 
 
 class Page(Vertical):
-    """Pages are drawn from the terminal's size, so that one is whole the moment it is shown."""
+    """The base class of the pages.
+
+    A page is laid out from the terminal's size rather than its own, so that it is complete the
+    moment it is shown.
+    """
 
     main: Sheet
 
@@ -50,12 +54,12 @@ class Page(Vertical):
         self.main.show(wrapped(text, self.columns, "faint"))
 
     def arrive(self, subject: Hashable) -> None:
-        """It has just been shown and drawn. `subject` is what the user came to see, if anything."""
+        """Called once the page is shown and drawn. `subject` is the item to go to, if any."""
         if subject is not None:
             self.main.select(subject)
 
     def action_open(self) -> None:
-        """Enter, or a click on the item under the cursor."""
+        """Called on Enter, or on a click on the item under the cursor."""
 
     def on_sheet_clicked(self) -> None:
         self.action_open()
@@ -76,7 +80,7 @@ class SearchablePage(Page):
         return self.search
 
     def matches(self) -> list[str]:
-        # A number after a colon is whole: gpu:1 is not gpu:10.
+        # A space is added after gpu:N and rank:N, so that gpu:1 does not match gpu:10.
         words = self.search.value.lower().split()
         return [f"{word} " if word.startswith(("gpu:", "rank:")) else word for word in words]
 

@@ -1,4 +1,4 @@
-"""Every key, from the pages' own bindings, and what the marks mean."""
+"""The help page: every key, taken from the pages' own bindings, and what the marks mean."""
 
 from collections.abc import Iterable
 from typing import ClassVar
@@ -58,7 +58,7 @@ class HelpPage(Page):
 
 
 def documented(kind: type) -> list[Binding]:
-    """The bindings of one of our classes and its bases that say what they do."""
+    """The key bindings that have a tooltip, of a class and of its bases within gpuwatch."""
     ours = (base for base in kind.__mro__ if base.__module__.startswith("gpuwatch"))
     bindings = (binding for base in ours for binding in vars(base).get("BINDINGS", ()))
     return [binding for binding in bindings if binding.tooltip]

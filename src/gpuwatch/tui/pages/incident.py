@@ -35,7 +35,11 @@ class IncidentPage(ReadingPage):
         yield from (self._side, self.main)
 
     def load(self, identifier: str, known: Incident | None) -> None:
-        """What is known is shown at once. Only an open incident comes with all its evidence."""
+        """Makes this the incident to show. `known` is a copy to use until a fuller one comes.
+
+        A report has all the evidence only for open incidents, so the others are read from the
+        store.
+        """
         self._wanted, self.incident, self._problem = identifier, known, None
         self.start_afresh()
         self._side.rewind()
@@ -56,7 +60,11 @@ class IncidentPage(ReadingPage):
         self.redraw()
 
     def _current(self) -> Incident | None:
-        """The report's version, which may have dropped its evidence on being resolved."""
+        """Brings the incident that is shown up to date from the report, and returns it.
+
+        The report may drop an incident's evidence once it is resolved, so from then on only its
+        ending and its times are taken from the report.
+        """
         live, known = self.shell.current_incidents().get(self._wanted), self.incident
         if live is not None and (known is None or live.resolved_at is None):
             self.incident = live

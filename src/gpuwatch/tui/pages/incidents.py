@@ -30,7 +30,7 @@ FILTERS: dict[str, Callable[[Incident], bool]] = {
 _ALL, _LATEST = 20_000, 200  # how many are read at first, and then to catch up
 _CATCH_UP = 10.0  # seconds
 _PREVIEW = 13
-Entry = tuple[Incident, str]  # with the words that it is found by
+Entry = tuple[Incident, str]  # an incident, and the text that a search looks in
 
 
 def _entries(incidents: Iterable[Incident]) -> dict[str, Entry]:
@@ -82,7 +82,8 @@ class IncidentsPage(SearchablePage):
             fresh = [i for i in feed.recent(limit) if i.id not in known or known[i.id][0] != i]
             merged = _newest_first(known | _entries(fresh)) if fresh else known
             if not known:
-                # They live as long as the UI, and each full collection would visit them all.
+                # Exempt the incidents from garbage collection. They live as long as the UI, and
+                # each full collection would visit them all.
                 gc.freeze()
             return merged
 
@@ -94,7 +95,10 @@ class IncidentsPage(SearchablePage):
         self.redraw()
 
     def _listed(self) -> list[Incident]:
-        """What is current comes first. The long list behind it is made only when it changes."""
+        """The incidents that pass the filter and the search, with the open ones first.
+
+        The list of past incidents is long, so it is rebuilt only when its inputs change.
+        """
         wanted, words = FILTERS[self._filter], self.matches()
 
         def chosen(entries: Iterable[Entry]) -> list[Incident]:

@@ -115,14 +115,14 @@ class JobsPage(Page):
         self._pictures.display = False
         self.main.styles.width = width + MARGINS
         self.main.styles.height = self._panes.styles.height = max(1, room - len(missing))
-        # Any of its pids leads to the job's stacks.
+        # Each row's key includes a pid, as any pid of the job is enough to ask for its stacks.
         keys = [(group.members[0].pid, number) for number, group in enumerate(groups)]
         self.main.show_lazily(keys, table.line, [heading("Ranks", width), table.header()])
         self._vitals.show(missing)
 
     @staticmethod
     def _ranks(scene: Scene, job: Job) -> list[RankRow]:
-        """The culprits first."""
+        """The job's ranks, with the culprits first."""
         rows, culprits = (
             alerts.with_last_line(job.ranks, scene.incident_of(job)),
             scene.culprits(job),
@@ -180,7 +180,7 @@ class JobsPage(Page):
             self._live = self._live or LiveProfile()
             profile = self._live.of(job)
         if (profile or jobs.has_vitals(job)) and not (job.recent or in_trouble):
-            # Nobody waits for anybody, so its time and its memory get the room.
+            # There are no waits to draw, so the job's time profile and memory get the room.
             room = height - _MEMORY_ROWS * jobs.has_vitals(job)
             return profile_rows(profile, width, min(room, _PROFILE_ROWS))
         rows = [heading("Who waits for whom", width), *wait_picture(job, incident, culprits, width)]

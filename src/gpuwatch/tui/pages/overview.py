@@ -35,7 +35,7 @@ class OverviewPage(Page):
         self.main.show(layout.rows(self.lines))
 
     def _incident(self) -> str | None:
-        """The one under the cursor, or else the worst."""
+        """The id of the incident under the cursor, or else of the worst open incident."""
         match self.main.selected:
             case "incident", str(identifier):
                 return identifier

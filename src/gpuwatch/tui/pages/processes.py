@@ -108,7 +108,10 @@ class ProcessesPage(SearchablePage):
         self.action_sort(self._sort)
 
     def _visible_pid(self) -> int | None:
-        """In a container, the driver's pid for a process may be that of another one here."""
+        """The selected pid. If its process can't be seen from here, says so and returns None.
+
+        In a container, the pid that the GPU driver reports may belong to a different process here.
+        """
         process = self._shown.get(self.main.selected)
         if process is None or process.command is None:
             self.shell.tell("That process is not visible from here." if process else "No process.")

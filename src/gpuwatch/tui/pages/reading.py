@@ -34,7 +34,7 @@ class ReadingPage(Page):
         self.main.rewind()
 
     def document(self) -> tuple[str, str] | None:
-        """A file's name without its suffix, and the Markdown."""
+        """What to copy or save: a file name without its suffix, and the page as Markdown."""
         raise NotImplementedError
 
     def stack_rows(

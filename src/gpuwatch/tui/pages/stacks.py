@@ -1,4 +1,4 @@
-"""Stacks taken just now."""
+"""The page that takes the stacks of a live process or job, and shows them."""
 
 import functools
 from typing import ClassVar

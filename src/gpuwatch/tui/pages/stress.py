@@ -41,7 +41,10 @@ class StressPage(Page):
         yield from (self.main, self._detail, self._around)
 
     def _about(self, scene: Scene) -> dict[str, str]:
-        """A daemon may have workloads that the viewer's own settings lack."""
+        """Each workload's description, by name.
+
+        A daemon may run workloads that this UI's own settings lack. Their description is empty.
+        """
         own = workloads(self.shell.feed.settings)
         return own | {run.workload: "" for run in scene.report.runs if run.workload not in own}
 
@@ -60,7 +63,7 @@ class StressPage(Page):
         self._draw_context(scene, room)
 
     def _draw_context(self, scene: Scene, room: int) -> None:
-        """The chosen failure, and the GPUs that workloads may use, as far as there is room."""
+        """Draws the selected failure and the GPUs that workloads may use, if there is room."""
         shell, width = self.shell, self.columns
         sections = []
         if incident := shell.current_incidents().get(str(self._detail.selected)):

@@ -1,4 +1,7 @@
-"""The footer. Textual's own mounts a widget for each key, which delays every change of page."""
+"""The footer, which lists the keys.
+
+Textual's own footer mounts a widget for each key, which delays every change of page.
+"""
 
 from typing import Any
 
@@ -17,7 +20,7 @@ def key_name(binding: Binding, app: App[Any]) -> str:
 
 class KeyBar(Banner):
     def redraw(self) -> None:
-        """The focused page's keys on the left, and the app's, which always fit, on the right."""
+        """Shows the page's keys on the left, as far as they fit, and the app's on the right."""
         screen, width = self.screen, self.app.size.width
         gap = "   " if width >= 110 else "  "
         shown: dict[str, tuple[bool, Binding]] = {}

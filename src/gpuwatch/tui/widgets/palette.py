@@ -13,8 +13,9 @@ from gpuwatch.tui.draw.text import TONES, Spans
 
 
 class Palette(Widget):
-    """A hidden widget that resolves each tone's style once for the whole app, instead of once for
-    each sheet.
+    """A hidden widget that looks up the style of each tone, such as "faint" or "critical".
+
+    The whole app shares it, so each style is resolved once rather than once for each sheet.
     """
 
     COMPONENT_CLASSES: ClassVar[set[str]] = {f"tone--{tone}" for tone in TONES}
@@ -37,7 +38,10 @@ class Palette(Widget):
         return self._known[name, base]
 
     def strip(self, spans: Spans, base: Style, width: int) -> Strip:
-        """All text reaches the terminal through here."""
+        """Renders spans as one line of `width` cells.
+
+        All text reaches the terminal through here, so this is where it is made safe to print.
+        """
         segments = [
             Segment("".join(one_line(span.text) for span in run), self.tone(tone, base))
             for tone, run in itertools.groupby(spans, lambda span: span.tone)

@@ -1,4 +1,4 @@
-"""A scrolling list of rows with a cursor. Of however many, only those in view are drawn."""
+"""A scrolling list of rows with a cursor. Only the rows that are in view are drawn."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -18,7 +18,9 @@ from gpuwatch.tui.widgets.clicks import run_clicked
 from gpuwatch.tui.widgets.palette import Palette
 
 MARGINS = 2  # the cursor's column, and the scroll bar's
-_REACH = 3  # lines beyond the view that the cursor jumps to, rather than scrolling there
+# An arrow key jumps to an item up to this many lines out of view. If the next item is further away,
+# the key scrolls by a line instead.
+_REACH = 3
 
 
 class Sheet(ScrollView, can_focus=True):
@@ -70,7 +72,11 @@ class Sheet(ScrollView, can_focus=True):
     def show_lazily(
         self, keys: Sequence[Hashable], spans: Callable[[int], Spans], header: Sequence[Row] = ()
     ) -> None:
-        """The cursor stays on its item and, in a scrolled view, that item stays where it was."""
+        """Shows a row for each of `keys`, and calls `spans` only for the rows that are drawn.
+
+        The cursor stays on its item. If the view is scrolled, that item also keeps its place on the
+        screen.
+        """
         before, key, view = self._cursor, self.selected, self._view
         self._keys, self._spans, self._header = keys, functools.lru_cache(256)(spans), header
         kept = key is not None and not self._follows_top and key in keys
@@ -91,7 +97,7 @@ class Sheet(ScrollView, can_focus=True):
             self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
 
     def rewind(self) -> None:
-        """For rows that have nothing to do with those before."""
+        """Resets the cursor and scrolls to the top, before unrelated rows replace these."""
         self._cursor, self._follows_top = None, self._starts_at_top
         self._scroll(0)
 
@@ -102,7 +108,10 @@ class Sheet(ScrollView, can_focus=True):
                 self._scroll(self._cursor)
 
     def _first(self, indexes: Iterable[int], unlike: Hashable = None) -> int | None:
-        """The first line of the first item that is met."""
+        """The index of the first line of the first item that is met among `indexes`.
+
+        An item is a run of rows with the same key. The item whose key is `unlike` is skipped.
+        """
         keys = self._keys
         found = next((i for i in indexes if keys[i] is not None and keys[i] != unlike), None)
         while found and keys[found - 1] == keys[found]:
@@ -137,7 +146,7 @@ class Sheet(ScrollView, can_focus=True):
             self.post_message(self.Moved())
 
     def action_step(self, direction: int) -> None:
-        """To the next item if it is near. Otherwise scroll, so that no text is jumped over."""
+        """Moves to the next item if it is near. Otherwise scrolls, so that no text is skipped."""
         view, cursor = self._view, self._cursor
         if direction > 0:
             start = view.start if cursor is None else max(cursor + 1, view.start)
@@ -176,7 +185,7 @@ class Sheet(ScrollView, can_focus=True):
         return index if y >= len(self._header) and index < len(self._keys) else None
 
     def _content(self, y: int) -> tuple[Spans, bool, bool]:
-        """A line's spans, whether it has the cursor, and whether it is all of its item."""
+        """A line's spans, whether it has the cursor, and whether it is its item's only line."""
         if (index := self._index(y)) is None:
             return self._header[y].spans if y < len(self._header) else (), False, False
         key = self._keys[index]
