@@ -1,4 +1,4 @@
-"""Which ranks and stacks are the ones to mark."""
+"""Decides which ranks and stacks are marked as being to blame."""
 
 from collections.abc import Collection
 
@@ -9,10 +9,10 @@ Marked = Collection[Culprit | int | None]  # culprits, or pids on this host
 
 
 def is_marked(member: RankRow | ProcessStack, marked: Marked) -> bool:
-    """Whether it is one of the marked.
+    """Whether this rank or process is among those in `marked`.
 
-    Ranks are matched by number where they have one, as pids repeat across hosts and a dump gives
-    none.
+    Ranks are matched by rank number where they have one, as pids repeat across hosts and a dump
+    gives no pids.
     """
     rank = None if isinstance(member, ProcessStack) and member.child else member.rank
     for mark in marked:

@@ -19,16 +19,19 @@ _BRIEF_ROWS, _BRIEF_FRAMES, _STDERR_LINES = 8, 14, 30
 
 
 class Alike(NamedTuple):
-    """Ranks that are in the same position."""
+    """Ranks in the same state, at the same call and line, which are shown as one row."""
 
     names: str
     row: RankRow
     marked: bool
-    host: str | None  # or pod, if they are all in one
+    host: str | None  # the pod or host of these ranks; None unless they all share one
 
 
 def alike_ranks(rows: Sequence[RankRow], culprits: Marked = ()) -> list[Alike]:
-    """The culprits come first."""
+    """Groups the ranks whose rows differ only in identity, memory and whom they wait for.
+
+    Culprits are grouped apart from the other ranks, and come first.
+    """
     found: dict[tuple[bool, RankRow], list[RankRow]] = defaultdict(list)
     for row in rows:
         position = replace(
@@ -56,7 +59,7 @@ def has_several_homes(rows: Sequence[RankRow]) -> bool:
 
 
 def rank_lines(rows: Sequence[RankRow], culprits: Marked = (), *, sizes: bool = True) -> list[Line]:
-    """Ranks side by side, those alike on one line, the culprits first and marked."""
+    """A table of the ranks, in which alike ranks share a line. Culprits are first, and marked."""
     groups = alike_ranks(rows, culprits)
     several_groups = len({row.group for row in rows} - {None}) > 1
     several_hosts = has_several_homes(rows)
@@ -130,7 +133,7 @@ def _body(incident: Incident, limit: int | None) -> list[Line]:
 
 
 def brief(incident: Incident, *, frames: bool = False) -> list[Line]:
-    """With `frames`, the top of the faulting thread too."""
+    """An incident in a few lines. `frames` adds the innermost frames of the faulting thread."""
     lines = [headline(incident), *_body(incident, _BRIEF_ROWS)]
     threads = [thread for stack in incident.stacks for thread in stack.threads if thread.faulted]
     if frames and threads:
@@ -182,7 +185,7 @@ def facts(incident: Incident) -> dict[str, str]:
 
 
 def stderr_tail(incident: Incident) -> list[str]:
-    """As a terminal would have left it: a progress bar shows only its last state."""
+    """The last lines of stderr as a terminal would show them: a progress bar in its last state."""
     last = incident.stderr.rstrip().split("\n")[-_STDERR_LINES:] if incident.stderr else []
     return [text.rstrip("\r").rpartition("\r")[2] for text in last]
 

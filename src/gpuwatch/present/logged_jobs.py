@@ -1,4 +1,7 @@
-"""The jobs that were read from logs: a line for each, or for each way in which many ended."""
+"""The jobs that were read from logs, as text.
+
+Each job gets a line. If there are many, the jobs that ended in the same way share one.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +16,7 @@ _TONES: dict[str, Tone] = {"failed": "critical", "unknown": "unknown"}
 
 
 def story_lines(job: Job) -> list[Line]:
-    """What is left to say of a single job."""
+    """What no incident says of a single job: its outcome if it did not fail, and earlier runs."""
     lines = []
     if job.state in ("running", "ended"):
         lines.append(Line(f"{job.outcome}{_after(job)}", indent=2, wrap=True))
@@ -24,7 +27,7 @@ def story_lines(job: Job) -> list[Line]:
 
 
 def table_lines(jobs: Sequence[Job], severities: Mapping[str, Tone]) -> list[Line]:
-    """`severities` are by incident."""
+    """A table of how the jobs ended. `severities` maps an incident's id to its severity."""
     alike: dict[object, list[Job]] = defaultdict(list)
     for job in jobs:
         ending = (job.outcome or "").rpartition(": ")[2] if job.state != "unknown" else ""

@@ -74,7 +74,8 @@ def _shortened(command: str) -> str:
 
 
 def job_size(job: Job) -> str:
-    # A server's engine and front end are listed with its ranks, and have their role as a note.
+    # An inference server's engine and front end are in `job.ranks` too, but are not counted. They
+    # have no rank number, and their note gives their role.
     ranks = sum(row.rank is not None or not row.note for row in job.ranks)
     if job.world_size and job.world_size != ranks:
         return f"{ranks} of {job.world_size} ranks"

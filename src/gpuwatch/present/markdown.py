@@ -12,7 +12,8 @@ from gpuwatch.present.lines import Line, columns
 from gpuwatch.present.machine import gpu_lines
 from gpuwatch.present.stacks import stack_lines
 
-# An underscore inside a word is never markup. "#" and "@" would link an issue or call a person.
+# The characters to escape. An underscore inside a word is never markup, so it is left alone. "#"
+# and "@" are escaped because they would link to an issue or mention a person.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~#@$]|(?<![^\W_])_|_(?![^\W_])")
 
 
@@ -23,7 +24,8 @@ def _prose(text: str) -> str:
 def _section(title: str, lines: Iterable[Line]) -> list[str]:
     if not (text := "\n".join(line.text for line in lines).rstrip()):
         return []
-    # Longer than any run of backticks inside, so that a job's text can't close the block.
+    # The fence is longer than any run of backticks inside it, so that a job's text can't close the
+    # block.
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return [f"## {title}", f"{fence}text\n{text}\n{fence}"]
 

@@ -8,7 +8,7 @@ _SHOWN = 0.005
 
 
 def phases_of(profile: TimeProfile) -> list[tuple[Phase, float]]:
-    """Those that take any time, the largest first."""
+    """The phases with their shares of the time, largest first, leaving out negligible ones."""
     shares = sorted(profile.shares.items(), key=lambda each: -each[1])
     return [(phase, share) for phase, share in shares if share >= _SHOWN]
 

@@ -49,7 +49,7 @@ def heading(members: Sequence[Member]) -> str:
 
 
 def is_background(thread: ThreadStack) -> bool:
-    """It only waits for work, or does a library's own chores, as tqdm's monitor does."""
+    """Whether the thread only waits for work or does a library's chores, like tqdm's monitor."""
     if thread.faulted or thread.holds_gil:
         return False
     frames = thread.frames
@@ -58,12 +58,15 @@ def is_background(thread: ThreadStack) -> bool:
 
 
 def _has_own_code(thread: ThreadStack) -> bool:
-    """It runs more than the standard library and native code."""
+    """Whether the thread has a Python frame from outside the standard library."""
     return any(frame.is_python and not is_stdlib(frame.file or "") for frame in thread.frames)
 
 
 def grouped(stacks: Sequence[ProcessStack], first: Marked = ()) -> list[list[Member]]:
-    """Threads with one stack. Any that faulted, then those of `first` and its workers, lead."""
+    """Groups the threads that have identical stacks, with the most telling groups first.
+
+    Threads that faulted lead, followed by those of the processes in `first` and of their workers.
+    """
     groups: dict[object, list[Member]] = defaultdict(list)
     for process in stacks:
         for thread in process.threads:
