@@ -17,7 +17,7 @@ _PEER_GROUPS = socket.SOL_SOCKET, 59  # SO_PEERGROUPS
 
 
 class Peer(NamedTuple):
-    """As the kernel recorded it when the client connected."""
+    """A client's user and group, as the kernel recorded them when it connected."""
 
     uid: int
     gid: int
@@ -31,13 +31,14 @@ class Peer(NamedTuple):
 def sees_all(connection: socket.socket, group: int | None) -> bool:
     peer = Peer.of(connection)
     groups = {peer.gid}
-    with contextlib.suppress(OSError):  # more than 256 groups, which is all that Python takes
+    # This fails for a client in more than 256 groups, as Python limits the buffer to 1,024 bytes.
+    with contextlib.suppress(OSError):
         groups |= set(memoryview(connection.getsockopt(*_PEER_GROUPS, 1024)).cast("I"))
     return peer.uid in (0, os.geteuid()) or group in groups
 
 
 def report_for(report: Report, user: str | None) -> Report:
-    """`user` is None for someone who sees all."""
+    """The part of the report that `user` may see. `user` is None for someone who may see all."""
     if user is None:
         return report
     incidents = tuple(

@@ -18,12 +18,15 @@ def _has_store() -> bool:
     except (FileNotFoundError, NotADirectoryError):
         return False
     except OSError:
-        pass  # opening it gives the reason
+        pass  # assume that there is a store, so that opening it reports the error
     return True
 
 
 def recent(limit: int, wanted: Selection = EVERYTHING, *, whole: bool = False) -> list[Incident]:
-    """Open ones first, then the newest. Without `whole` they may lack what `find` gives."""
+    """Incidents from the user's own store and from a daemon: open ones first, then the newest.
+
+    Without `whole`, they may lack the evidence that `find` gives.
+    """
     found: dict[str, Incident] = {}
     problems: list[UserError] = []
     answered = False

@@ -1,4 +1,4 @@
-"""Asks a daemon."""
+"""Sends requests to a daemon over its Unix socket."""
 
 import contextlib
 import socket
@@ -23,7 +23,11 @@ def fetch(paths: Iterable[Path]) -> Report | None:
 
 
 def ask(paths: Iterable[Path], request: Request, kind: type[T]) -> T | None:
-    """None if no daemon is there. One that is there but does not answer is an error."""
+    """Sends the request to the first daemon found at `paths`, and returns the result.
+
+    Returns None if there is no daemon. Raises UserError if there is one and it refuses or does not
+    answer.
+    """
     for path in paths:
         deadline = time.monotonic() + _TIMEOUT
         while (reply := _exchange(path, request, kind)) is not None:
@@ -46,7 +50,8 @@ def _exchange(path: Path, request: Request, kind: Any) -> Reply[Any] | None:
         except OSError:
             return None
         try:
-            with contextlib.suppress(BrokenPipeError):  # a refusal can still be read
+            # A daemon that refuses the connection closes it early, but its reply can still be read.
+            with contextlib.suppress(BrokenPipeError):
                 connection.sendall(msgspec.json.encode(request) + b"\n")
             with connection.makefile("rb") as reply:
                 return msgspec.json.decode(reply.readline(), type=Reply[kind])

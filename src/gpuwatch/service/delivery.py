@@ -24,13 +24,17 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 30.0  # seconds
 
 class Receiver(NamedTuple):
     command: Sequence[str]
-    preamble: bytes  # what it is given before each call's body
+    preamble: bytes  # written to the command's stdin before each call's body
     timeout: float
-    retries: int  # that may fail before the hook is reported as failing
+    retries: int  # how many retries may fail before the hook is reported as failing
 
 
 class Delivery:
-    """Each incident's calls are made in order. One that is refused does not hold up the others."""
+    """The queue of one hook's calls, and the thread that makes them.
+
+    The calls about one incident are made in order. A call that fails does not hold up those about
+    other incidents.
+    """
 
     def __init__(self, name: str, outbox: Outbox) -> None:
         self._name, self._outbox = name, outbox
@@ -38,7 +42,7 @@ class Delivery:
         self._receiver: Receiver | None = None
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._failures = 0  # in a row
-        self._has_news = False  # something has changed that is worth a try at once
+        self._has_news = False  # a new call or receiver has come, so cut any back-off short
         self.waiting = list(outbox.waiting())
 
     @property
@@ -47,13 +51,13 @@ class Delivery:
             return None
         if self._failures <= self._receiver.retries:
             return Source(f"hook-{self._name}", "ok")
-        # Every user sees sources, and the reason may quote a job.
+        # The reason for the failure is left out: it may quote a job, and every user sees sources.
         detail = f"hooks.{self._name} fails, with {count(len(self.waiting), 'call')} waiting"
         return Source(f"hook-{self._name}", "failed", detail, "See the daemon's log.")
 
     @property
     def busy(self) -> bool:
-        """It has calls to make, and is not known to be failing."""
+        """Whether the hook has calls to make, and is not known to be failing."""
         return bool(self.waiting and (source := self.source) and not source.blind)
 
     def send_to(self, receiver: Receiver | None) -> None:
@@ -72,7 +76,7 @@ class Delivery:
             self._changed.notify()
 
     def _drop_one(self) -> None:
-        """The oldest call that a later one replaces or, failing that, the oldest of all."""
+        """Drops the oldest call whose incident has a later call waiting, or else the oldest."""
         calls = Counter(call.incident for call in self.waiting)
         dropped = next((c for c in self.waiting if calls[c.incident] > 1), self.waiting[0])
         self.waiting.remove(dropped)
@@ -121,7 +125,10 @@ class Delivery:
 
 @contextlib.contextmanager
 def _ended_with_us(group: int) -> Iterator[None]:
-    """A shell reads a pipe that only this process holds, and kills the group if that closes."""
+    """Has the process group killed if this process dies within the `with` block.
+
+    A shell reads a pipe that only this process holds open, and kills the group if the pipe closes.
+    """
     try:
         guard = subprocess.Popen(
             ["/bin/sh", "-c", f"read _; kill -KILL -{group}"],
@@ -140,7 +147,7 @@ def _ended_with_us(group: int) -> Iterator[None]:
 
 
 def _run(receiver: Receiver, body: bytes) -> str | None:
-    """What went wrong, if anything did."""
+    """Runs the hook's command on `body`. Returns what went wrong, or None on success."""
     try:
         with (
             open(os.memfd_create("hook"), "rb") as said,

@@ -13,7 +13,7 @@ _MAX_REQUEST = 8192  # bytes
 
 
 def export(address: str, measures: Callable[[], Measures]) -> limits.Listener:
-    """It listens at once, and answers from `start`."""
+    """Opens the metrics port at once. Requests are answered once the Listener is started."""
     host, port = split_address(address)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -28,7 +28,7 @@ def slack_message(incident: Incident, host: str) -> bytes:
             name = f"pid {culprit.pid}" if culprit.rank is None else f"rank {culprit.rank}"
             lines += [f"{name} at {culprit.frame}"] if culprit.frame else []
         lines += [incident.advice, f"Details: gpuwatch incidents {incident.id}"]
-    # Escaped, a job's text can't be a link or a mention.
+    # Escape Slack's markup, so that a job's text can't become a link or a mention.
     text = plain("\n".join(lines)).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return msgspec.json.encode(
         {"text": text, "mrkdwn": False, "host": host, "incident": without_evidence(incident)}
@@ -45,7 +45,8 @@ class _Hook:
     def __init__(self, name: str, body: Callable[[Incident], bytes], outbox: Path | None) -> None:
         self._body, self._outbox = body, Outbox(outbox, name)
         self.delivery = Delivery(name, self._outbox)
-        # For each incident that the hook takes to be open, the last state that it has or will get.
+        # For each incident that the hook believes to be open, the last state that was sent to the
+        # hook or is queued for it.
         told = self._outbox.told() | {call.incident: call.state for call in self.delivery.waiting}
         self.told = {incident: state for incident, state in told.items() if state != RESOLVED}
 
@@ -67,7 +68,7 @@ class Hooks:
         self.configure(config)
 
     def configure(self, config: HooksConfig) -> None:
-        """Calls that are waiting go to the new addresses."""
+        """Applies the settings. Calls that are already waiting go to the new URL or command."""
         self._least, limits = SEVERITY_ORDER[config.severity], (config.timeout, config.retries)
         poster, url = helper_command("gpuwatch.service.webhook"), f"{config.webhook}\n".encode()
         self._webhook.delivery.send_to(Receiver(poster, url, *limits) if config.webhook else None)
@@ -93,7 +94,7 @@ class Hooks:
         return tuple(filter(None, (hook.delivery.source for hook in self._hooks)))
 
     def finish(self, seconds: float) -> None:
-        """Gives calls that are under way a last chance. The rest are made at the next start."""
+        """Waits up to `seconds` for the queued calls. The rest are made at the next start."""
         deadline = time.monotonic() + seconds
         while any(hook.delivery.busy for hook in self._hooks) and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -1,4 +1,8 @@
-"""A server that no client can stall or swamp: each has a share, and a thread with a deadline."""
+"""A server that no client can stall or swamp.
+
+Each client has a limit on its requests and connections, and each connection is served by a thread
+of its own, under deadlines.
+"""
 
 import contextlib
 import logging
@@ -9,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 
 RATE, BURST = 50, 100  # requests a second, for each client
-AT_ONCE, AT_ONCE_IN_ALL = 16, 128  # connections
+AT_ONCE, AT_ONCE_IN_ALL = 16, 128  # open connections, for each client and for all together
 READ_DEADLINE, WRITE_DEADLINE = 2.0, 10.0
 log = logging.getLogger(__name__)
 
@@ -19,7 +23,11 @@ class BadRequestError(Exception):
 
 
 def read_until(connection: socket.socket, end: bytes, limit: int) -> bytes:
-    """The deadline is for the whole request, so that a byte a second does not hold it open."""
+    """Reads a request of at most `limit` bytes, and returns what comes before `end`.
+
+    The deadline is for the whole request, so that a client can't keep the connection open by
+    sending a byte a second.
+    """
     data, deadline = b"", time.monotonic() + READ_DEADLINE
     while end not in data:
         if len(data) >= limit:
@@ -36,7 +44,11 @@ def read_until(connection: socket.socket, end: bytes, limit: int) -> bytes:
 
 
 class Listener:
-    """`client_of` names whose share a connection counts against; `answer` makes the reply."""
+    """Accepts connections, and serves each on a thread of its own, within the limits.
+
+    `client_of` names the client whose limits a connection counts against, and `answer` makes the
+    reply. A client that is over a limit is sent `refusal`.
+    """
 
     def __init__(
         self,
@@ -92,7 +104,7 @@ class Listener:
                     continue
                 connection.send(self._refusal, socket.MSG_DONTWAIT)
             connection.close()
-            time.sleep(0.001)  # a flood must leave the interpreter to the engine
+            time.sleep(0.001)  # so that a flood of connections can't keep the GIL from the engine
 
     def _hand_over(self, connection: socket.socket, client: Hashable) -> None:
         try:

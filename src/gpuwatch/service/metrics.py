@@ -140,7 +140,8 @@ def _gpu(gpu: Gpu) -> Iterator[Sample]:
     yield "gpu_memory_utilization_ratio", labels, _times(gpu.memory_utilization_percent, 0.01)
     yield "gpu_sm_activity_ratio", labels, _times(gpu.sm_activity_percent, 0.01)
     yield "gpu_tensor_activity_ratio", labels, _times(gpu.tensor_activity_percent, 0.01)
-    # Not by pid, which would make a series for each process that ever ran.
+    # Utilisation is summed by user, job and pod. A pid label would make a series for each process
+    # that ever ran.
     shares: Counter[tuple[str, str, str | None]] = Counter()
     for process in gpu.processes or ():
         if process.utilization_percent is not None:
@@ -194,7 +195,10 @@ def _jobs(measures: Measures) -> Iterator[Sample]:
 
 
 def _memory(job: Job, labels: dict[str, str]) -> Iterator[Sample]:
-    """Processes that are no ranks have the same labels, so theirs are added up."""
+    """The samples of torch's GPU memory for each of the job's ranks.
+
+    Processes without a rank number have the same labels as each other, so their values are summed.
+    """
     sums: Counter[tuple[str, str, str, str | None]] = Counter()
     for row in job.ranks:
         for memory in row.memory:

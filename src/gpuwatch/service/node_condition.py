@@ -21,7 +21,7 @@ def condition_of(report: Report) -> dict[str, str]:
 
 
 class NodeCondition:
-    """A call never holds up the loop."""
+    """Keeps the node's condition up to date. API calls run on a thread, never on the main loop."""
 
     def __init__(self) -> None:
         self._told: dict[str, str] = {}

@@ -12,7 +12,7 @@ RESOLVED = "resolved"
 class Call(NamedTuple):
     incident: str
     state: str  # a token that changes whenever the hook is to hear of the incident again
-    body: bytes | Path  # in memory only if it could not be written
+    body: bytes | Path  # the file that holds the body, or the body itself if it could not be saved
 
     def read(self) -> bytes:
         return self.body.read_bytes() if isinstance(self.body, Path) else self.body
@@ -24,7 +24,11 @@ class Call(NamedTuple):
 
 
 class Outbox:
-    """A file for each call that waits, and an empty one for each open incident that was told."""
+    """One hook's state on disk.
+
+    There is a file for each call that is waiting. In `told/` there is an empty file for each open
+    incident that the hook has been told of.
+    """
 
     def __init__(self, directory: Path | None, hook: str) -> None:
         self._directory, self._hook = directory, hook
@@ -39,13 +43,13 @@ class Outbox:
         return Call(incident, state, body)
 
     def waiting(self) -> Iterator[Call]:
-        """The oldest first."""
+        """The saved calls that have yet to be made, the oldest first."""
         for path in self._files(f"*.*.{self._hook}"):
             _, incident, state, *_ = path.name.split(".")
             yield Call(incident, state, path)
 
     def told(self) -> dict[str, str]:
-        """The last state that went through, by incident."""
+        """The last state that was delivered to the hook, by incident id."""
         names = (path.name.split(".") for path in self._files(f"told/*.*.{self._hook}"))
         return {incident: state for incident, state, *_ in names}
 

@@ -15,7 +15,10 @@ Action = Literal[
 
 
 class Request(Struct, omit_defaults=True):
-    """None of these makes the daemon run, read or signal anything of the client's choice."""
+    """A client's request.
+
+    No request makes the daemon run, read or signal anything of the client's choice.
+    """
 
     ask: Action
     id: Annotated[str, Meta(max_length=64)] = ""
@@ -26,5 +29,5 @@ class Request(Struct, omit_defaults=True):
 class Reply(Struct, Generic[T], omit_defaults=True):
     result: T | None = None
     error: str | None = None
-    unknown: bool = False  # the error is that no such incident is to be seen
+    unknown: bool = False  # the error is that the incident does not exist, or is hidden
     busy: bool = False  # the error is a limit, so asking again soon may work

@@ -22,7 +22,11 @@ _BUSY = f"the daemon takes {limits.RATE} requests a second, {limits.AT_ONCE} at 
 
 
 def claim(lock: Path, holder: str) -> int:
-    """Held until the process ends, however it does."""
+    """Locks the file until this process ends, however it ends, and returns the descriptor.
+
+    If another daemon has the lock, raises UserError, with `holder` saying what that daemon is
+    doing.
+    """
     fd = open_private(lock)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -32,13 +36,18 @@ def claim(lock: Path, holder: str) -> int:
 
 
 def claim_state(directory: Path) -> None:
-    with contextlib.suppress(OSError):  # the store reports it, and the watch goes on without
+    # If the directory can't be used, the store reports that, and the daemon runs without a store.
+    with contextlib.suppress(OSError):
         make_directory(directory)
         claim(directory / "daemon.lock", f"running on the state in {directory}")
 
 
 def listen(path: Path) -> socket.socket:
-    """Clients wait from here on, so none takes a starting daemon for an absent one."""
+    """Opens the daemon's socket.
+
+    From now on clients wait for an answer, so none mistakes a daemon that is starting for an absent
+    one.
+    """
     try:
         if not path.parent.is_dir():
             path.parent.mkdir(parents=True)
@@ -59,7 +68,8 @@ def listen(path: Path) -> socket.socket:
 class Server:
     def __init__(self, listening: socket.socket, watch: Watch, state: Path) -> None:
         self._watch, self._state = watch, state
-        self.group: int | None = None  # its members see all
+        # The gid of the group whose members may see every user's jobs.
+        self.group: int | None = None
         self.listener = limits.Listener(
             listening,
             lambda connection: access.Peer.of(connection).uid,
@@ -100,7 +110,10 @@ class Server:
             return self._list(store, request, user)
 
     def _in_memory(self, user: str | None) -> tuple[Incident, ...]:
-        """These are the freshest, and all there is while the store fails."""
+        """The incidents in the latest report that `user` may see.
+
+        They are fresher than the store's, and are the only ones available while the store fails.
+        """
         return access.report_for(self._watch.current(), user).incidents
 
     def _find(self, store: Store, prefix: str, user: str | None) -> Incident:

@@ -12,7 +12,8 @@ _PRIORITIES = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4}
 class Notifier:
     """Tells systemd of the daemon's state.
 
-    It removes systemd's variables, so that no child can do so too.
+    It removes systemd's variables from the environment, so that no child process can notify systemd
+    too.
     """
 
     def __init__(self) -> None:
@@ -36,7 +37,10 @@ class _JournalFormatter(logging.Formatter):
 
 
 def set_up_logging() -> None:
-    """The journal adds the time itself, and reads a priority from the start of each line."""
+    """Logs to stderr, with a priority on each line for the journal, or else with the time.
+
+    The journal adds the time itself, and reads the priority from the start of each line.
+    """
     handler = logging.StreamHandler()
     stream = os.fstat(sys.stderr.fileno())
     if os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}":

@@ -22,28 +22,40 @@ _LONGEST_PAUSE = 10.0  # between ticks, so that a long interval is not taken for
 
 
 def _return_freed_memory() -> None:
-    """glibc would keep the megabytes of each copy of a job's stacks, in an arena per thread."""
+    """Tunes glibc's malloc to give freed memory back to the system.
+
+    Otherwise it would keep the megabytes of each copy of a job's stacks, in an arena per thread.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
-        mallopt(_M_MMAP_THRESHOLD, 128 << 10)  # its default, which otherwise rises with use
+        # This is the default, but unless it is set explicitly glibc raises it as blocks are freed.
+        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 class Watch:
-    """With `unprivileged`, workloads run without this process's capabilities."""
+    """Runs an engine and its stress schedule, and holds the latest Report for other threads.
+
+    With `unprivileged`, workloads run without this process's capabilities.
+    """
 
     def __init__(self, engine: Engine, *, unprivileged: bool = False) -> None:
         _return_freed_memory()
         self.engine, self._unprivileged = engine, unprivileged
         self._stop = threading.Event()
         self._schedule: Schedule | None = None
-        self._has_begun = False  # the first round needs to know which GPUs are idle
+        # Whether the stress schedule has been set up. That waits for the driver, because the first
+        # round needs to know which GPUs are idle.
+        self._has_begun = False
         self._view = engine.view
         self.longest_pause = _LONGEST_PAUSE
-        self.sources: tuple[Source, ...] = ()  # of parts outside the engine
+        self.sources: tuple[Source, ...] = ()  # added to each report, for parts outside the engine
         self.report: Report | None = None  # replaced whole, so any thread may read it
 
     def run(self, ticked: Callable[[Report], None] = lambda _: None) -> None:
-        """Until `stop`. Closes the engine. `ticked` is called by the loop, after each good tick."""
+        """Runs the engine until `stop` is called, and then closes it.
+
+        The loop calls `ticked` with the report after each tick that did not fail.
+        """
 
         def stopped(view: View) -> bool:
             if not view.failed:
@@ -73,7 +85,7 @@ class Watch:
             self._schedule.start()
 
     def configure(self, config: Config) -> None:
-        """From the loop's own thread."""
+        """Applies new settings. It must be called from the loop's own thread."""
         before = self.engine.config
         self.engine.configure(config)
         if (config.stress, config.watch.trace) != (before.stress, before.watch.trace):
@@ -82,7 +94,7 @@ class Watch:
     def current(self) -> Report:
         """The latest Report.
 
-        One that is out of date is not given out, as it would pass for good news.
+        Raises UserError if that is out of date, as an old report would pass for good news.
         """
         age = time.monotonic() - self._view.at
         if self.report is None or age > _STALE:

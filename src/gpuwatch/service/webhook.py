@@ -11,7 +11,7 @@ import urllib.request
 
 def main() -> int:
     url, body = sys.stdin.buffer.readline().decode().strip(), sys.stdin.buffer.read()
-    # No redirect handler: it would turn the post into a GET, and lose the alert unseen.
+    # Redirects are not followed: that would turn the POST into a GET, and silently lose the alert.
     opener = urllib.request.OpenerDirector()
     opener.add_handler(urllib.request.ProxyHandler())
     opener.add_handler(urllib.request.HTTPHandler())
@@ -23,7 +23,8 @@ def main() -> int:
         print(error.reason, file=sys.stderr)
         return 1
     except (OSError, ValueError, http.client.HTTPException) as error:
-        print(type(error).__name__, file=sys.stderr)  # its text may hold the URL, a secret
+        # Print only the error's type, as its text may hold the URL, which is a secret.
+        print(type(error).__name__, file=sys.stderr)
         return 1
     if 200 <= status < 300:
         return 0
