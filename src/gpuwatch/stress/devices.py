@@ -11,8 +11,9 @@ from gpuwatch.model.machine import MachineState
 from gpuwatch.stress.schedulers import is_in_allocation, scheduler
 from gpuwatch.system import procfs
 
-# The most memory, as a share, and the most utilisation that an idle GPU may have. These are all
-# that shows of a process in another container. A desktop is allowed more.
+# The most memory (as a share) and utilisation (in percent) that an idle GPU may have. A process in
+# another container shows only through these two readings. A GPU that drives a desktop is allowed
+# more.
 _IDLE, _DESKTOP = (0.05, 10), (0.4, 40)
 
 
@@ -56,7 +57,8 @@ def _is_idle(gpu: Gpu) -> bool:
 def idle(machine: MachineState, exclusive: Sequence[str], *, unattended: bool = False) -> Devices:
     """The idle GPUs.
 
-    An `unattended` round keeps off a scheduler's, as their job may be just about to start.
+    An `unattended` round avoids GPUs that a scheduler hands out, as a job that was given one may be
+    just about to start. The GPUs named in `exclusive` may be used even so.
     """
     if machine.source.blind:
         return Devices(unavailable="the GPUs can't be read, so none is known to be idle")
@@ -77,7 +79,7 @@ def idle(machine: MachineState, exclusive: Sequence[str], *, unattended: bool = 
 
 
 def chosen(spec: str, gpus: Sequence[Gpu]) -> Devices:
-    """`spec` is cpu, cuda, or cuda: and a list of indexes."""
+    """The devices that `spec` names. It is "cpu", "cuda" or a list such as "cuda:0,1"."""
     if spec == "cpu":
         return Devices()
     if not re.fullmatch(r"cuda(:\d+(,\d+)*)?", spec):
@@ -99,6 +101,7 @@ def intruded(devices: Devices, gpus: Sequence[Gpu], own_processes: int) -> bool:
     uuids = {gpu.uuid for gpu in devices.gpus}
     pids = {p.pid for gpu in gpus if gpu.uuid in uuids for p in gpu.computing}
     lineages = [procfs.ancestors(pid) for pid in pids]
-    # In a container NVML's pids are the host's, so our own can be told only by their number.
+    # In a container, NVML gives the host's pids, which can't be looked up here. So there is an
+    # intruder if there are more such pids than the trials have processes.
     unknown = sum(not lineage for lineage in lineages)
     return unknown > own_processes or any(chain and os.getpid() not in chain for chain in lineages)

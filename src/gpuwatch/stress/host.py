@@ -71,7 +71,7 @@ class Host:
         threading.Thread(target=self._read, name="trial-host", daemon=True).start()
 
     def open(self, **order: Any) -> int:
-        """Send an order that gets replies of its own, and return its id."""
+        """Send the trial host a new order, and return the id under which its replies come."""
         identifier = next(self._ids)
         self._mailboxes[identifier] = queue.SimpleQueue()
         self.send(identifier, **order)

@@ -30,13 +30,13 @@ from gpuwatch.stress.trial import Result, TrialRunner
 from gpuwatch.stress.watcher import Watcher
 
 _WORKLOAD_ENVIRONMENT = {
-    # Nothing beyond loopback.
+    # Keep all network traffic on the loopback interface.
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
     "NCCL_RAS_ENABLE": "0",
     "UCX_NET_DEVICES": "lo",
-    # The host forks, so it must have no thread pools.
+    # The trial host forks, so it must have no thread pools.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TORCH_FR_BUFFER_SIZE": "2000",
@@ -65,7 +65,7 @@ def retry_without_p2p(hung: Result, rerun: Callable[[int, dict[str, str]], Resul
 
 
 class Session:
-    """One or more workloads on one set of devices. They share a host, so torch loads once."""
+    """Runs workloads on one set of devices. They share a trial host, so torch loads once."""
 
     def __init__(
         self,
@@ -184,7 +184,7 @@ class Session:
         return replace(base, device=device, versions=versions, warnings=tuple(warnings))
 
     def _repeat(self, host: Host, plan: dict[str, Any], tally: Tally) -> str | None:
-        """Returns why it can't run here, if a trial has found that out."""
+        """Runs the workload's trials. Returns why it can't run here, if a trial found that out."""
         options = self._options
         gpus = 0 if plan.get("on_cpu") else len(self._devices.gpus)
         settings = {

@@ -1,6 +1,6 @@
-"""Whether a scheduler hands out this machine's GPUs.
+"""Whether a scheduler, such as Slurm, hands out this machine's GPUs.
 
-It gives a GPU to a job long before the job opens it, and nothing on the GPU shows that.
+A scheduler gives a GPU to a job long before the job opens it, and nothing on the GPU shows that.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ _VARIABLES = {
 
 
 def scheduler() -> str | None:
-    """Its name, if it runs on this machine or has started this process."""
+    """The name of the scheduler that runs on this machine or started this process, if any."""
     if own := next((name for key, name in _VARIABLES.items() if key in os.environ), None):
         return own
     for pid in procfs.pids():
@@ -40,10 +40,11 @@ def scheduler() -> str | None:
 
 
 def is_in_allocation() -> bool:
-    """This process is part of a scheduler's job, so the GPUs that it sees are its own."""
+    """Whether this process is in a scheduler's job, so that the GPUs that it sees are its own."""
     if "SLURM_SCRIPT_CONTEXT" in os.environ:
         return False  # a prolog or an epilog, which sees every job's GPUs
     if "KUBERNETES_SERVICE_HOST" in os.environ:
-        # A pod that watches the whole node is given "all", and one that asked for GPUs their ids.
+        # A pod that watches the whole node is given "all". A pod that asked for GPUs is given their
+        # ids.
         return os.environ.get("NVIDIA_VISIBLE_DEVICES") != "all"
     return any(key in os.environ for key in _VARIABLES)

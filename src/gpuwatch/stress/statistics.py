@@ -36,7 +36,7 @@ def _percent(fraction: float) -> str:
 
 @functools.lru_cache(256)
 def rate(failures: int, trials: int) -> Rate:
-    # With no failures, or no passes, only one side is open, and it gets the whole 5%.
+    # With no failures, or no passes, the interval is one-sided, so that side gets the whole 5%.
     tail = 0.05 if failures in (0, trials) else 0.025
     if trials > 2000 and 100 < failures < trials - 100:  # the normal approximation is close here
         spread = 1.96 * math.sqrt(failures * (trials - failures) / trials) / trials

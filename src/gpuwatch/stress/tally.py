@@ -22,7 +22,7 @@ _SEEDS_KEPT = 100
 class Tally:
     workload: Workload
     base: Run
-    named: bool  # it can be replayed by its name
+    named: bool  # whether `gpuwatch stress` knows the workload by name, for a replay
     _began: float = field(default_factory=time.monotonic)
     _outcomes: Counter[str] = field(default_factory=Counter)
     _counters: Counter[str] = field(default_factory=Counter)
@@ -30,7 +30,7 @@ class Tally:
     _groups: dict[str, FailureGroup] = field(default_factory=dict)
 
     def add(self, result: Result, failures: Sequence[tuple[Finding, str]]) -> None:
-        """Each failure comes with its incident's id."""
+        """Counts one trial. `failures` pairs each of its findings with the id of its incident."""
         if result.outcome is None:
             self._counters["called_off"] += 1
             return

@@ -112,7 +112,8 @@ class TrialRunner:
         failure = next((code for code in codes if code), 0)
         if not failure and not self.workload.command:
             return True, codes, None
-        self.host.supervision.stacks([])  # returns once the tracer has sent all that it saw
+        # Ask for no stacks, only to wait until the tracer has sent all that it saw.
+        self.host.supervision.stacks([])
         if failure and (self.settings["size"] > 1 or not self.host.supervision.traced):
             self.watcher.note(Death(root, time.monotonic(), failure, traced=True))
         finding = self.watcher.conclude(root, self.called_off)
@@ -137,7 +138,8 @@ class TrialRunner:
         status = next((code for code in codes if code), 1)
         more: list[Finding] = []
         if finding is None or finding.kind is Kind.EXCEPTION or finding.test:
-            # A test runner reports after its job has ended, and names the tests.
+            # Read the log too: a test runner prints its report, which names the tests that failed,
+            # after its job has ended.
             logged = diagnose_files([LoggedJob([read_text(output)], name)]).findings
             told = [replace(each, user=user_name(), evidence="stderr") for each in logged]
             says_more = told and (told[0].test or told[0].kind not in _OWN_ERRORS)

@@ -27,7 +27,10 @@ class Watcher(Protocol):
     def conclude(
         self, pid: int, called_off: Callable[[], bool], *, overdue: float | None = None
     ) -> Finding | None:
-        """Waits for a last look at a trial. `overdue` is the time limit that it has passed."""
+        """Waits for the engine to examine a trial once more, and returns any finding.
+
+        If the trial has run out of time, `overdue` is its time limit in seconds.
+        """
 
     def record(self, finding: Finding) -> str:
         """Opens an incident or counts a repeat, and returns its id."""
