@@ -1,4 +1,4 @@
-"""What Slurm and Kubernetes each provide."""
+"""The interface that Slurm and Kubernetes both implement, and helpers to run their commands."""
 
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -19,11 +19,11 @@ class Sender(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Where the job is now."""
+    """The job's members at present: how to reach those that run, and what became of the rest."""
 
     senders: Sequence[Sender]
     absent: Mapping[str, str] = {}  # the members that are not running, and why
-    failures: Sequence[Finding] = ()  # that the scheduler knows of
+    failures: Sequence[Finding] = ()  # the failures that the scheduler knows of
 
 
 class JobEndedError(UserError):
@@ -43,7 +43,7 @@ class Cluster(Protocol):
 
 
 def ask(command: Sequence[str], environment: Mapping[str, str]) -> tuple[bytes | None, str]:
-    """What it printed, or None if it failed, and its last complaint."""
+    """Runs a command. Returns its stdout, or None if it failed, and the end of its stderr."""
     try:
         done = subprocess.run(
             command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=LAUNCH

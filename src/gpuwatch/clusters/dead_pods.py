@@ -14,15 +14,16 @@ from gpuwatch.model.pods import Pod, PodEnd
 from gpuwatch.model.report import wall_time
 from gpuwatch.model.secrets import without_secrets
 
-_MOST_LOGS, _STDERR = 32, 8000  # pods, and characters
+_MOST_LOGS, _STDERR = 32, 8000  # the most pods examined, and the characters of a log kept
 
 
 def failures_of(
     pods: Sequence[Pod], log_of: Callable[[Pod, PodEnd], str], recent: float
 ) -> list[Finding]:
-    """Why the pods failed.
+    """Findings that say why the pods failed.
 
-    If the cluster ended one, the errors of the others only follow from that.
+    If a pod was evicted or OOM-killed, only such pods are reported, as the errors of the others
+    merely follow from that.
     """
     failed = [(pod, end) for pod in pods for end in pod.ends if _is_a_failure(end, recent)]
     failed.sort(key=lambda each: each[1].terminated.finished_at or wall_time())
@@ -77,7 +78,11 @@ def _out_of_memory(pod: Pod, end: PodEnd) -> Finding:
 
 
 def _placed(finding: Finding, texts: dict[str, str]) -> Finding:
-    """Adds the pod whose log has the evidence. For a timeout that pod need not be the culprit."""
+    """Names, in the finding, the pod whose log has the evidence, and attaches that log's end.
+
+    A finding without a signature, such as a timeout, is left as it is, because the pod that logged
+    it need not be the culprit.
+    """
     pod = (finding.evidence or "").rpartition(":")[0]
     if pod not in texts or finding.signature is None:
         return finding

@@ -20,7 +20,8 @@ class _Running:
         self.sender, self.has_sent = sender, False
         self.said: deque[bytes] = deque(maxlen=16)
         pipe = subprocess.PIPE
-        # A lasting sender ends when its input does, as it then will if this process is killed.
+        # A sender that streams snapshots ends when its stdin closes. With a pipe for stdin, that
+        # happens even if this process is killed.
         self.process = subprocess.Popen(
             sender.command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe
         )
@@ -33,10 +34,10 @@ class Gathering:
         self._environment = environment
         self._changed = threading.Condition()
         self._running: list[_Running] = []
-        # By the members that a snapshot covers.
+        # Each latest snapshot and when it came, keyed by the members that it covers.
         self._latest: dict[frozenset[str], tuple[Snapshot, float]] = {}
         self._closed = False
-        self.complaints: dict[str, str] = {}  # by member
+        self.complaints: dict[str, str] = {}  # by member, the last errors that its sender printed
 
     def start(self, senders: Iterable[Sender]) -> None:
         """Starts those of the senders that cover a member which no running sender covers."""
@@ -82,7 +83,7 @@ class Gathering:
             self._latest = others | {speaks_for: (snapshot, time.monotonic())}
 
     def wait(self, seconds: float) -> bool:
-        """Whether all senders have ended."""
+        """Waits up to `seconds` for all senders to end, and returns whether they have."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._running, seconds)
 

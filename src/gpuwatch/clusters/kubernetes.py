@@ -66,7 +66,11 @@ class Kubernetes:
             return None, f"kubectl's answer can't be read: {error}"
 
     def _agents(self) -> dict[str, Pod]:
-        """The DaemonSet's pods, by node. Anybody can label a pod, so only its namespace counts."""
+        """The running pods of gpuwatch's DaemonSet, by node.
+
+        Anybody can put the label on a pod, so only pods in the DaemonSet's own namespace are
+        trusted.
+        """
         namespace = os.environ.get("GPUWATCH_NAMESPACE", "gpuwatch")
         pods, _ = self._list(f"--namespace={namespace}", f"--selector={_DAEMONSET}")
         return {pod.spec.node_name: pod for pod in pods or () if _container_of(pod)}
@@ -98,7 +102,10 @@ class Kubernetes:
 
 
 def _container_of(pod: Pod) -> str | None:
-    """Of those that are running, the one with GPUs, or else the one that kubectl would choose."""
+    """The name of the pod's main container, or None if that container is not running.
+
+    The main container is the one with GPUs, or else the one that kubectl would choose.
+    """
     running = {
         each.name for each in pod.status.container_statuses if each.state.running is not None
     }

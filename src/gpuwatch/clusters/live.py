@@ -17,11 +17,11 @@ from gpuwatch.model.report import Report, Source, status_of, wall_time, worst_fi
 _FEW = 32  # in a job with more hosts or pods than this, each sends less often
 _LOOK_AGAIN = 10.0  # seconds between questions to the scheduler
 _STARTING = 15.0  # seconds for which the first view waits for hosts that are missing
-_KEPT = 100  # incidents that have ended
+_KEPT = 100  # how many resolved incidents are kept
 
 
 class LiveJob:
-    """Raises UserError if the job can't be found."""
+    """Follows a job on a cluster. The constructor raises UserError if the job can't be found."""
 
     def __init__(self, cluster: Cluster, settings: Config) -> None:
         self.cluster, self._settings = cluster, settings
@@ -39,7 +39,10 @@ class LiveJob:
         threading.Thread(target=self._keep_looking, daemon=True).start()
 
     def _keep_looking(self) -> None:
-        """Pods come and go, and a sender that has dropped out is started again."""
+        """Keeps asking the scheduler where the job is, and starts the senders that are missing.
+
+        Pods come and go, and a sender may drop out.
+        """
         while not self._stop.wait(1.0):
             self._gathering.wait(0 if self._over else _LOOK_AGAIN)
             try:
@@ -48,11 +51,11 @@ class LiveJob:
             except JobEndedError as error:
                 self._over = str(error)
             except UserError:
-                pass  # if this matters, it shows as hosts that send nothing
+                pass  # if this error matters, it will show as hosts that send nothing
             self._stop.wait(_LOOK_AGAIN if self._over else 2.0)
 
     def report(self) -> Report | None:
-        """None while the first snapshots are on their way."""
+        """A Report on the whole job, or None while the first snapshots are on their way."""
         layout = self._layout
         self.snapshots, heard = self._gathering.latest(3 * self.period + 4)
         complaints = self._gathering.complaints
@@ -71,7 +74,7 @@ class LiveJob:
             if not report.jobs and self._last is not None:
                 unseen = (replace(job, state="unknown") for job in self._last.jobs)
                 report = replace(report, jobs=tuple(unseen))
-        # With hosts missing, a finding that is gone may only be out of sight.
+        # While hosts are silent no incident is resolved, as its finding may only be out of sight.
         ending: Ending | None = "ended" if self._over else None if silent else "recovered"
         if ending == "recovered" and not any(job.state == "running" for job in report.jobs):
             ending = "ended"
@@ -92,7 +95,8 @@ class LiveJob:
                 incident = replace(incident, id=known.id, opened_at=known.opened_at)
             self._incidents[incident.id] = incident
         for gone in opened.values() if ending else ():
-            if not (gone.event and self._over):  # a failure is how the job ended
+            # The failure that ended the job stays open after the job has gone.
+            if not (gone.event and self._over):
                 self._incidents[gone.id] = replace(gone, resolved_at=wall_time(), ending=ending)
         for old in [each for each in self._incidents.values() if each.resolved_at][:-_KEPT]:
             del self._incidents[old.id]

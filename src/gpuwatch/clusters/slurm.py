@@ -9,8 +9,8 @@ from gpuwatch.clusters.cluster import LAUNCH, JobEndedError, Layout, Sender, ask
 from gpuwatch.model.errors import UserError
 from gpuwatch.system.helpers import helper_command
 
-# Any other Slurm variable describes the caller's own job or options, which the step must not
-# inherit.
+# The Slurm variables that are passed on. Any other describes the caller's own job or options, which
+# the new step must not inherit.
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _SLURMS = "SLURM_", "SRUN_", "SQUEUE_"
 
@@ -42,7 +42,7 @@ class Slurm:
         return Layout([Sender((*step, *own), frozenset(nodes))])
 
     def _allocation(self) -> tuple[str, list[str]]:
-        """The id of the job's allocation. A task of a job array has one of its own."""
+        """The id and the nodes of the job's allocation. Each task of a job array has its own id."""
         job = self._job
         command = ["squeue", "--noheader", f"--jobs={job}", "--format=%A|%T|%N"]
         printed, said = ask(command, self.environment)

@@ -27,7 +27,10 @@ def report_on(
     silent: Mapping[str, str],
     settings: Config,
 ) -> Report:
-    """`silent` are the members that have sent nothing, with what their senders complained of."""
+    """Merges the members' snapshots with what the scheduler knows of the job.
+
+    `silent` maps each member that has sent nothing to the errors that its sender printed.
+    """
     report = merge(snapshots, settings)
     sources = list(report.sources)
     for complaint, names in _by_value(silent).items():
@@ -62,7 +65,8 @@ def _with_failures(incidents: Sequence[Incident], layout: Layout) -> tuple[Incid
     ]
     if not failures:
         return tuple(incidents)
-    # A host may have seen the same death, or the errors that it caused in the other pods.
+    # Drop the job's failures that the hosts reported. They may be the same death that the scheduler
+    # knows of, or the errors that it caused in the other pods.
     kept = (each for each in incidents if not (each.event and each.scope == "job"))
     cause = failures[0]
     rest = [

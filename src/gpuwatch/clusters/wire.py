@@ -6,7 +6,7 @@ import secrets
 import zlib
 from collections import defaultdict
 
-_LINE = 900  # characters: srun keeps tasks' lines apart only up to 1,024
+_LINE = 900  # characters: srun may interleave tasks' lines that are longer than 1,024
 _PIECE = re.compile(rb"gpuwatch-([0-9a-f]{16}) (\S+)$")
 _END = "."
 _MAX_SNAPSHOT, _MAX_UNFINISHED = 1 << 28, 20_000
@@ -22,7 +22,10 @@ class Decoder:
         self._pieces: dict[bytes, list[bytes]] = defaultdict(list)
 
     def take(self, line: bytes) -> bytes | None:
-        """A snapshot, once it has come whole. Other lines, such as a task prolog's, are ignored."""
+        """Takes one line, and returns a snapshot's bytes if the line completes one.
+
+        Lines that are not part of a snapshot, such as a task prolog's, are ignored.
+        """
         if (match := _PIECE.search(line.rstrip())) is None:
             return None
         self._pieces[match[1]].append(match[2])
