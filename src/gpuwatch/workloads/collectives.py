@@ -1,4 +1,8 @@
-"""pytorch#142260 turned the Flight Recorder on, so that stuck collectives could be explained."""
+"""Runs mixed collectives, and checks their results and the Flight Recorder's entries.
+
+It is modelled on pytorch#142260, which turned the Flight Recorder on so that stuck collectives
+could be explained.
+"""
 
 import functools
 import json
@@ -14,7 +18,7 @@ from .devices import claim, torch_plan
 from .trial import Plan, Request, Trial, jitter, require
 
 _STEPS = 40
-_CPU_RANKS = 3  # the fewest among which one can be the odd one out
+_CPU_RANKS = 3  # the fewest ranks among which one can be the odd one out
 _OPS = ("all_reduce", "broadcast", "all_gather", "reduce", "all_to_all", "barrier")
 
 
@@ -106,7 +110,7 @@ def _start(
     def finish() -> None:
         work.wait()
         for result, value in zip(results, expected, strict=False):
-            # On the host, so that a faulty GPU does not check its own results.
+            # Compare on the CPU, so that a faulty GPU does not check its own results.
             require(bool((result.cpu() == value).all()), f"{op} gave wrong values")
 
     return finish
@@ -129,7 +133,7 @@ def _recorded(backend: str) -> list[Any]:
         dump = c10d._dump_fr_trace_json()
     elif (name := dist.group.WORLD._get_backend(torch.device("cuda")).name()) == "nccl":
         dump = c10d._dump_nccl_trace_json()
-    else:  # from torch 2.15 on "nccl" is nccl2, which has a recorder of its own
+    else:  # from torch 2.15, the "nccl" backend is really nccl2, which has a recorder of its own
         dump = c10d._dump_fr_trace_json(backend=name)
     return list(json.loads(dump).get("entries", []))
 

@@ -110,7 +110,7 @@ def starved_loader(model: "torch.nn.Linear") -> None:
 
 
 def leak(model: "torch.nn.Linear") -> None:
-    # With this limit it ends in a MemoryError after five minutes, and does the machine no harm.
+    # With this limit the leak ends in a MemoryError after five minutes, and harms nothing else.
     with open("/proc/self/statm") as statm:
         limit = int(statm.read().split()[0]) * mmap.PAGESIZE + (1 << 30)
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
@@ -132,7 +132,7 @@ def run_rank(job: Callable[["torch.nn.Linear", int], None], rank: int, meeting: 
 
 
 def main() -> None:
-    """Like torchrun, this ends the other ranks when one fails. Forking imports torch only once."""
+    """Forks the ranks, so torch is imported once. Like torchrun, ends them all if one fails."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     stem = os.path.splitext(os.path.abspath(__file__))[0]
     if job := ALONE.get(os.path.basename(stem)):

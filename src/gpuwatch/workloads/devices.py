@@ -8,7 +8,10 @@ from .trial import Plan, Request, Trial
 
 
 def torch_plan(request: Request) -> Plan:
-    """Must not initialise CUDA: a process that has can't fork working children."""
+    """The Plan that every torch workload starts from, with the versions of torch and CUDA or HIP.
+
+    This must not initialise CUDA, as CUDA does not work in children that are forked after that.
+    """
     plan = Plan(versions={"torch": torch.__version__})
     for name in ("cuda", "hip"):
         if version := getattr(torch.version, name, None):

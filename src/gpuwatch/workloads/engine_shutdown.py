@@ -1,4 +1,8 @@
-"""mxnet#14382: storage was destroyed before the engine, so short processes crashed at exit."""
+"""Runs convolutions on several threads and streams, and then exits, to test the shutdown.
+
+It is modelled on mxnet#14382, in which storage was destroyed before the engine, so that short
+processes crashed at exit.
+"""
 
 import contextlib
 import threading
@@ -48,6 +52,6 @@ def run(trial: Trial) -> None:
     workers = Workers(count, work, running)
     workers.meet(running)
     if trial.provoke:
-        jitter(shared, 0.02)  # and leave, with the threads still inside torch
+        jitter(shared, 0.02)  # then return, so that the process exits with threads inside torch
     else:
         workers.join()

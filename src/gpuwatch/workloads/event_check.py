@@ -1,4 +1,4 @@
-"""The logic of event-wait, apart from CUDA so that it can be tested against other streams."""
+"""The logic of the event-wait workload, kept free of CUDA so that fake streams can test it."""
 
 import time
 from typing import Any, Protocol
@@ -24,7 +24,10 @@ class Streams(Protocol):
 
 
 def check(streams: Streams, rounds: int, *, wait: bool) -> int:
-    """Returns how often the producer said "not done" after the consumer had seen its data."""
+    """Checks, `rounds` times, that the consumer reads what the producer has just written.
+
+    Returns how often the producer said "not done" after the consumer had seen its data.
+    """
     lagged = 0
     for value in range(1, rounds + 1):
         event = streams.produce(value)

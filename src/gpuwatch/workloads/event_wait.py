@@ -1,4 +1,8 @@
-"""pytorch#62602: on ROCm a stream said "not done" after another had waited on its event."""
+"""Checks that a stream sees another's data after waiting on its event.
+
+It is modelled on pytorch#62602, in which a stream on ROCm said "not done" after another had waited
+on its event.
+"""
 
 import itertools
 from typing import Any

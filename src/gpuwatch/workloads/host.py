@@ -59,7 +59,10 @@ def _module(name: str) -> Any:
 
 
 def _serve(connection: socket.socket, orders: Any) -> tuple[dict[str, Any], int]:
-    """Returns only in a trial's process."""
+    """Carries out orders, and forks for each trial. The host itself never returns from here.
+
+    In each of a trial's processes, it returns the order and that process's rank.
+    """
 
     def send(identifier: int, **reply: Any) -> None:
         with contextlib.suppress(OSError):
@@ -70,7 +73,9 @@ def _serve(connection: socket.socket, orders: Any) -> tuple[dict[str, Any], int]
         order = json.loads(line)
         if order["do"] == "prepare":
             plan = _prepare(order["workload"], Request(**order["request"]))
-            gc.freeze()  # or each trial's last collection walks, and so copies, the whole heap
+            # Without this, each trial's final garbage collection would touch the whole heap, and
+            # copy-on-write would copy it.
+            gc.freeze()
             send(order["id"], plan=dataclasses.asdict(plan))
         elif order["do"] == "start":
             mask = keeper.block_signals()
@@ -88,7 +93,8 @@ def _serve(connection: socket.socket, orders: Any) -> tuple[dict[str, Any], int]
 
 def _end(pid: int) -> None:
     os.kill(pid, signal.SIGTERM)
-    deadline = time.monotonic() + 5  # a process stuck in a driver can't be killed
+    # Give up after a while, as a process that is stuck in a driver can't be killed.
+    deadline = time.monotonic() + 5
     while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
         time.sleep(0.002)
 
@@ -111,7 +117,7 @@ def _prepare(name: str, request: Request) -> Plan:
 
 
 def _exec(command: list[str], seed: int) -> None:
-    time.sleep(random.Random(seed).uniform(0, 0.01))  # shifts parallel trials against each other
+    time.sleep(random.Random(seed).uniform(0, 0.01))  # staggers the starts of parallel trials
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execvp(command[0], command)

@@ -8,12 +8,15 @@ import time
 from collections.abc import Callable
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_GRACE = 3.0  # seconds that a failed process's peers are left, for their stacks to be taken
+_GRACE = 3.0  # seconds that a failed process's peers may live on, so their stacks can be taken
 _SIGNALS = {signal.SIGCHLD, signal.SIGTERM}
 
 
 def keep(count: int, log: str, send: Callable[..., None]) -> int:
-    """Fork `count` processes, and return its rank in each of them. The keeper never returns."""
+    """Fork `count` processes, in each of which this returns that process's rank.
+
+    The calling process becomes their keeper, and never returns.
+    """
     os.setsid()
     libc = ctypes.CDLL(None)
     libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -32,18 +35,24 @@ def keep(count: int, log: str, send: Callable[..., None]) -> int:
     codes = _wait(pids)
     send(codes=list(codes.values()))
     while len(codes) < count and signal.sigwait(_SIGNALS) != signal.SIGTERM:
-        pass  # the runner says when the survivors may go
+        pass  # the runner orders the end, by SIGTERM, once it is done with the survivors
     _kill_descendants()
     os._exit(0)
 
 
 def block_signals() -> set[int | signal.Signals]:
-    """Called before the keeper is forked, so that an early order to stop is not lost."""
+    """Blocks the signals that the keeper waits for, and returns the previous mask.
+
+    It is called before the keeper is forked, so that an early order to stop is not lost.
+    """
     return signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
 
 def _wait(pids: list[int]) -> dict[int, int]:
-    """Exit codes, in order of ending."""
+    """Waits for the processes, and returns their exit codes by pid, in order of ending.
+
+    Once one has failed, it waits only `_GRACE` seconds for the others.
+    """
     codes: dict[int, int] = {}
     deadline = float("inf")
     while len(codes) < len(pids) and time.monotonic() < deadline:
@@ -61,7 +70,11 @@ def _wait(pids: list[int]) -> dict[int, int]:
 
 
 def _kill_descendants() -> None:
-    """Orphans come to a subreaper, so killing its children until none is left ends them all."""
+    """Kills every descendant of this process.
+
+    This process is a subreaper, so orphans become its children. Killing its children until none is
+    left therefore ends them all.
+    """
     with contextlib.suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:

@@ -1,4 +1,8 @@
-"""pytorch#136304: the profiler was stopped while other threads still used it."""
+"""Starts and stops torch's profiler while many threads work under it.
+
+It is modelled on pytorch#136304, in which the profiler was stopped while other threads still used
+it.
+"""
 
 import contextlib
 import importlib
@@ -78,7 +82,7 @@ def run(trial: Trial) -> None:
         workers.meet(parked)
         if not trial.provoke:
             profiler.stop()
-            # The raw events, as building the usual tree of them takes most of a trial.
+            # Read the raw events, as building the usual tree of them would take most of a trial.
             names = {event.name() for event in profiler.profiler.kineto_results.events()}
             lost = [index for index in range(_THREADS) if f"worker-{index}" not in names]
             require(not lost, f"the profile has no events from {len(lost)} of {_THREADS} threads")

@@ -23,7 +23,7 @@ class Plan:
     processes: int = 1
     skip: str | None = None
     exclusive: bool = False  # one trial at a time
-    on_cpu: bool = False  # this form runs on the CPU even where there are GPUs
+    on_cpu: bool = False  # the trials run on the CPU even if GPUs were requested
     versions: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -40,14 +40,14 @@ class Trial:
     notes: dict[str, Any] = field(default_factory=dict)
 
     def shared_random(self) -> random.Random:
-        """The same sequence on every rank."""
+        """A random generator that gives the same sequence on every rank."""
         return random.Random(self.seed)
 
     def own_random(self, thread: int = 0) -> random.Random:
         return random.Random(f"{self.seed} {self.rank} {thread}")
 
     def note(self, **values: Any) -> None:
-        """Saved at once, as the trial may not live to its end."""
+        """Records values for the runner. They are saved at once, as the trial may die early."""
         self.notes.update(values)
         path = os.path.join(self.directory, f"notes-{self.rank}")
         with open(f"{path}.new", "w") as file:
@@ -56,7 +56,7 @@ class Trial:
 
 
 def jitter(source: random.Random, longest: float = 0.002) -> None:
-    """A seeded pause, which moves the threads against each other from trial to trial."""
+    """Sometimes pauses briefly, so that the threads' relative timing varies with the seed."""
     if source.random() < 0.5:
         time.sleep(source.uniform(0, longest))
 

@@ -1,4 +1,8 @@
-"""rapidsai/ucxx#749: UCX 1.22.0 segfaulted on a receive, and the survivor waited for ever."""
+"""Runs all-gathers over ucxx on host, device and managed memory, and checks the results.
+
+It is modelled on rapidsai/ucxx#749, in which UCX 1.22.0 segfaulted on a receive and the surviving
+process waited for ever.
+"""
 
 import asyncio
 import contextlib
@@ -20,8 +24,9 @@ Allocator = Callable[[Any], Any]  # a NumPy array -> a buffer with its contents
 
 
 def prepare(request: Request) -> Plan:
-    # ucxx's progress thread would import it, and an endpoint times out if that thread is slow.
-    # The import does not load the driver, so trials can still be forked after it.
+    # Import cuda.core now. Otherwise ucxx's progress thread would, and an endpoint times out if
+    # that thread is slow. The import does not load the driver, so trials can still be forked after
+    # it.
     with contextlib.suppress(ImportError):
         importlib.import_module("cuda.core")
     version = ".".join(map(str, ucxx.get_ucx_version()))
@@ -67,7 +72,10 @@ def _allocators(trial: Trial) -> dict[str, Allocator]:
 
 
 async def _exchange(trial: Trial, topic: str, mine: bytes) -> dict[int, bytes]:
-    """Through files, because a ucxx listener binds every interface."""
+    """Gives `mine` to the other ranks, waits for theirs, and returns those by rank.
+
+    It uses files, because a ucxx listener binds every network interface.
+    """
     paths = [os.path.join(trial.directory, f"{topic}-{rank}") for rank in range(trial.size)]
     with open(f"{paths[trial.rank]}.new", "wb") as file:
         file.write(mine)

@@ -1,4 +1,4 @@
-"""Errors which say that this Python's libraries can't use the GPUs, which may be sound."""
+"""Recognises errors which mean that this Python's libraries can't use otherwise sound GPUs."""
 
 import os
 import re
@@ -14,9 +14,9 @@ _MESSAGES = re.compile(
 
 
 def why_unsuited(error: Exception) -> str | None:
-    """Why this torch can't use the GPU, with the remedy.
+    """If the error means that this torch can't use the GPU, the reason and the remedy.
 
-    That is no fault of the GPU, which NVML has found sound.
+    Such an error is no fault of the GPU, which NVML has found sound.
     """
     text = str(error)
     if "CUDA unknown error" in text and not os.path.exists("/dev/nvidia-uvm"):
