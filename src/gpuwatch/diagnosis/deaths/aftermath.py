@@ -20,7 +20,10 @@ _UNWATCHED = JobState("", "", "", None, None, ())
 
 
 class Aftermath:
-    """`deaths` are those of `job` that count as failures, the first to fail first."""
+    """One job's logs and observed deaths, with the failures that are gathered from them.
+
+    `deaths` are those of `job` that count as failures, the first to fail first.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,8 @@ class Aftermath:
         told_to = any(log.marked(Landmark.SIGNALLED, Landmark.CANCELLED) for log in logs)
         self.cancelled = told_to or bool(self.in_role("interrupt"))
         self.covered = self._covered()
-        self.outlasted: dict[int, Collective] = {}  # by pid: the call that its recorder timed out
+        # By pid, the call in which a dead rank's recorder shows that it waited out its timeout.
+        self.outlasted: dict[int, Collective] = {}
         if self.ranks:
             self._add_what_the_watch_knows()
 
@@ -62,7 +66,8 @@ class Aftermath:
         known = (*(log.owner for log in self.logs), *(sign.rank for sign in self.exits))
         covered = {n for n in (*known, *(r.rank for r in self.ranks.values())) if n is not None}
         for log in self.logs:
-            # Older releases of torchrun give only the pids of the ranks that they end.
+            # Older releases of torchrun give only the pids of the ranks that they end, so the
+            # node's ranks are worked out from a failed rank's numbers and the count of processes.
             listed = [s for s in log.of(Exit) if s.form == "torchrun" and s.rank is not None]
             if sum(sign.first for sign in listed) == 1 and not any(s.told_to for s in listed):
                 first = (listed[0].rank or 0) - (listed[0].local_rank or 0)
@@ -83,7 +88,7 @@ class Aftermath:
             ):
                 self.outlasted[rank.pid] = call
                 failure.role = "timeout" if failure.role == "own" else failure.role
-        # If no rank died of an exception, it was caught and only logged.
+        # Drop an exception that no rank is known to have died of: it was caught and only logged.
         self.failures = [
             f
             for f in self.failures
@@ -103,7 +108,7 @@ class Aftermath:
         return self.name or os.path.basename(sign.file)
 
     def first_of(self, signs: Sequence[Sign], ranks: Sequence[int | None]) -> int | None:
-        """Which of these ranks failed first, if that can be told. `signs` are in their order."""
+        """Which of `ranks` failed first, if that can be told. `signs` has one sign per rank."""
         if len({sign.file for sign in signs}) == 1 and ranks[0] is not None:
             return ranks[0]
         if times := times_of(signs):
@@ -118,7 +123,7 @@ class Aftermath:
 
 
 def _own_part(logs: Sequence[Log], job: JobState, deaths: Sequence[Death]) -> Sequence[Log]:
-    """Leaves out the children's exceptions if the command outlived them, and died of its own."""
+    """The logs, without the children's tracebacks if the command later died of its own error."""
     root = next((rank for rank in job.ranks if job.solo and rank.pid == job.root), None)
     died = any(death.pid == job.root and (death.code or 0) > 0 for death in deaths)
     if not died or root is None or not root.executable.startswith("python") or not logs:

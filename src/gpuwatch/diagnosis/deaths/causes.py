@@ -21,14 +21,16 @@ from gpuwatch.model.kinds import Kind
 from gpuwatch.model.logs import FailedTest, Sign, Standstill, times_of
 from gpuwatch.model.messages import GPU_TROUBLE
 
-_ECHOES = ("shell", "wrapper", "srun", "scheduler")  # these only repeat how the whole command ended
+# The forms of exit report that only repeat how the whole command ended.
+_ECHOES = ("shell", "wrapper", "srun", "scheduler")
 
 
 def diagnose_deaths(aftermath: Aftermath) -> list[DeathVerdict]:
     """The verdicts on one job, the root cause first."""
     found = _verdicts(aftermath)
     bare_exit = not found or found[0].cause is DeathCause.UNEXPLAINED_EXIT
-    # A watched command that only exits with an error code needs no incident: its user can see that.
+    # If the logs give no cause, the error that they end on is taken for it. A watched command is
+    # exempt: if it only exits with an error code, its user can see that and needs no incident.
     if bare_exit and not aftermath.watched and (error := doubts.last_error(aftermath)):
         aftermath.failures.append(error)
         found = _verdicts(aftermath)
@@ -62,7 +64,8 @@ def _causes(aftermath: Aftermath) -> list[Failure]:
     waiting += [(f.sign, f.rank) for f in aftermath.in_role("timeout", "startup", "mismatch")]
     victims = [(f.sign, f.rank) for f in aftermath.in_role("peer")]
     spoken = [f for f in own if not f.silent and not _is_bare_abort(f)]
-    # Each process is ordered by its first error. Errors with no known process are ordered by file.
+    # By file and rank, the line at which a process's trouble began. The entry with no rank stands
+    # for the whole file, and is used for errors whose process is not known.
     began: dict[tuple[str, int | None], int] = {}
     for sign, rank in (
         *waiting,
@@ -94,11 +97,11 @@ def _causes(aftermath: Aftermath) -> list[Failure]:
         return start < failure.sign.line and not again and not nameless_peer
 
     causes = [failure for failure in own if not follows(failure)]
-    # When a peer dies, NCCL reports one of many network errors, so any other cause comes before
-    # those.
+    # When a peer dies, NCCL reports one of many network errors, so an NCCL error counts as a cause
+    # only if there is no other.
     causes = [failure for failure in causes if "NCCL error" not in failure.message] or causes
     several = len({failure.sign.file for failure in causes} - {""}) > 1
-    # Lines are in order within a file. Between files, only their times can tell.
+    # Within a file, line numbers give the order of failures. Across files, only timestamps do.
     times = dict(zip(causes, times_of([f.sign for f in causes]) if several else (), strict=False))
     return sorted(
         causes,
@@ -122,7 +125,10 @@ def _was_seen_first(failure: Failure) -> bool:
 
 
 def _is_vague(failure: Failure) -> bool:
-    """An exit that any failure would give, and so no cause unless there is no other."""
+    """Whether only an exit is known, of a kind that any failure would give.
+
+    Such an exit counts as a cause only if there is no other.
+    """
     nameless = failure.rank is None and failure.sign.form in _ECHOES
     abrupt = failure.first and failure.site is not None
     return failure.silent and not abrupt and (nameless or (failure.code or 0) > 0)
@@ -133,19 +139,19 @@ def _is_bare_abort(failure: Failure) -> bool:
 
 
 def _nameless_gpu_errors(failures: Sequence[Failure]) -> set[str]:
-    """Finds GPU errors that name no process.
+    """The first characters of each GPU error that was raised with no rank named.
 
-    Such an error persists, so NCCL's watchdog meets the one that Python has already raised, and
-    aborts.
+    A GPU error persists, so NCCL's watchdog meets the same error that Python has already raised,
+    and aborts. These texts identify such an abort as a consequence.
     """
     nameless = (f.message for f in failures if f.raised and f.rank is None)
     return {message[:60] for message in nameless if GPU_TROUBLE.match(message)}
 
 
 def _may_have_waited(failure: Failure, aftermath: Aftermath) -> bool:
-    """Whether the rank may only have waited.
+    """Whether a rank that aborted with no message may only have timed out in a collective.
 
-    NCCL's watchdog aborts such a rank, and its message may be in another file.
+    NCCL's watchdog aborts such a rank, and the watchdog's message may be in another file.
     """
     unwatched = failure.silent and failure.death is None
     return unwatched and _is_bare_abort(failure) and aftermath.world_size != 1
@@ -185,7 +191,8 @@ def _other_wait(aftermath: Aftermath) -> DeathVerdict | None:
 
 def _timers(timers: Sequence[Standstill]) -> DeathVerdict:
     def stalled_at(timer: Standstill) -> Failure:
-        # faulthandler marks no thread here, and prints the main one last.
+        # When its timer fires, faulthandler marks no thread as current, and prints the main thread
+        # last. Reversing the order puts the main thread first.
         threads = sorted(timer.threads, key=lambda thread: thread.current)[::-1]
         plain = [thread._replace(current=False) for thread in threads]
         return Failure(timer, timer.rank, timer.pid, timer.host, threads=plain)
@@ -237,14 +244,20 @@ def _last_resorts(aftermath: Aftermath) -> list[DeathVerdict]:
 
 
 def _killed_worker(aftermath: Aftermath, rank: Failure) -> Failure | None:
-    """The child whose end a rank's error only relays, if the tracer saw it."""
+    """The rank's child that was killed with SIGKILL, if the tracer saw one.
+
+    The rank's own error then only passes on the news of that death.
+    """
     job = aftermath.job
     killed = [d for d in job.deaths if d.code == -signal.SIGKILL and d.ancestors[:1] == (rank.pid,)]
     return next(iter(gather((), observed.as_signs(job, killed[-1:]))), None)
 
 
 def _left_early(aftermath: Aftermath) -> DeathVerdict | None:
-    """A rank that exits normally, but too soon, makes its peers fail. No log shows such an exit."""
+    """The verdict, if a rank exited normally but too soon, and so made its peers fail.
+
+    No log shows such an exit, so this needs a watched job.
+    """
     if not aftermath.ranks or (failed := aftermath.failure_of(aftermath.deaths[0].pid)) is None:
         return None
     lost_peer = failed.role == "peer"
@@ -263,7 +276,7 @@ def _left_early(aftermath: Aftermath) -> DeathVerdict | None:
 
 
 def _quitter(aftermath: Aftermath, silent: Sequence[Failure]) -> Failure | None:
-    """The rank that exited with an error of its own accord, and said nothing."""
+    """The failure of a rank that exited with an error of its own accord, printing nothing."""
     if aftermath.ranks and (proved := aftermath.failure_of(observed.quitter(aftermath.groups))):
         return proved if proved.silent else None
     victims = {failure.rank for failure in aftermath.in_role("peer")}

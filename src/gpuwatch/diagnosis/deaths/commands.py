@@ -15,9 +15,9 @@ from gpuwatch.model.jobs import Death, JobState
 def command_failures(
     job: JobState, now: float, reported: Set[int]
 ) -> Iterator[tuple[int, DeathVerdict, Aftermath]]:
-    """Each crash among the command's descendants, or else why the command itself failed.
+    """Yields a verdict on each crash among the command's descendants, or else on its own failure.
 
-    A pid in `reported` is left out.
+    Each comes with the pid that it is about. Pids in `reported` are left out.
     """
     deaths = job.all_deaths
     if grave := [death for death in deaths if death.is_crash or death.out_of_memory]:
@@ -30,8 +30,8 @@ def command_failures(
         return
     root = next((death for death in deaths if death.pid == job.root), None)
     if root is not None and root.code == 0:
-        # This covers a launcher that ignores its ranks' failures, in a job that ended before it was
-        # found.
+        # The command succeeded, but a launcher can ignore its ranks' failures. If the job ended
+        # before gpuwatch found it, a failed rank is reported here instead.
         root = next((d for d in deaths if d.collectives and (d.code or 0) > 0), root)
     if (
         root is None
@@ -54,7 +54,7 @@ def _is_logged(verdict: DeathVerdict) -> bool:
 def _follows(death: Death, grave: list[Death]) -> bool:
     peers = (d for d in grave if d.rank is not None and d.ancestors[:1] == death.ancestors[:1])
     after_peer = death.rank is not None and any(0 < death.at - d.at < RELATED for d in peers)
-    # A shell or launcher often repeats its child's signal on itself.
+    # A shell or launcher often ends itself with the signal that its child died of.
     return after_peer or any(death.pid in d.ancestors and d.code == death.code for d in grave)
 
 

@@ -9,7 +9,8 @@ from gpuwatch.diagnosis.story.signs import is_of_a_thread
 from gpuwatch.model.deaths import Failure
 from gpuwatch.model.logs import NEAR_THE_END, Landmark, Log, Noted, Raised, Suspect
 
-_SHOWN, _JUST_BEFORE = 4, 8  # lines
+# In lines: how many errors are shown, and how close a line must be to a failure to belong to it.
+_SHOWN, _JUST_BEFORE = 4, 8
 _LAST_WORDS = 3  # lines from the end, in which even a mild complaint counts
 
 
@@ -17,7 +18,7 @@ def unexplained(aftermath: Aftermath) -> list[Suspect]:
     """The most telling of the errors that no rule explains, in the order of their lines."""
     found = [each for log in aftermath.logs for each in (*_set_aside(log), *_at_the_end(log))]
     if _was_called_off(aftermath):
-        # An interrupt explains the errors around it, but not those of whatever ran next.
+        # An interrupt explains the errors around it, but not errors from whatever ran afterwards.
         ends = {f.sign.file: f.sign.last_line for f in aftermath.in_role("interrupt")}
         found = [e for e in found if e.line > ends.get(e.file, math.inf) + _JUST_BEFORE]
         found = [each for each in found if each.form != "shell"]
@@ -29,7 +30,7 @@ def unexplained(aftermath: Aftermath) -> list[Suspect]:
 def _was_called_off(aftermath: Aftermath) -> bool:
     """Whether a person stopped the job.
 
-    A bare SIGTERM may as well be an eviction or a time limit.
+    SIGTERM alone does not count, as it could equally come from an eviction or a time limit.
     """
     interrupts = (f"{f.error}: {f.message}" for f in aftermath.in_role("interrupt"))
     by_hand = any("KeyboardInterrupt" in text or text.endswith("signal: 2") for text in interrupts)
@@ -68,7 +69,7 @@ def last_words(failure: Failure, aftermath: Aftermath) -> Suspect | None:
 
 
 def last_error(aftermath: Aftermath) -> Failure | None:
-    """An exception that a log ends on, though its traceback lacks its top, or is missing."""
+    """The exception that a log ends on, even if its traceback is incomplete or missing."""
     found = () if _was_called_off(aftermath) else _last_errors(aftermath)
     return next((each for each in found if each.role not in ("relay", "interrupt")), None)
 

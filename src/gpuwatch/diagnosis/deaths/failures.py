@@ -1,4 +1,4 @@
-"""Gathers the signs of one process's end, which a log may report three or four times over."""
+"""Merges the reports of each process's end, of which a log may have three or four."""
 
 import signal
 from collections import Counter, defaultdict
@@ -12,8 +12,9 @@ from gpuwatch.model.frames import duty_of, shows
 from gpuwatch.model.logs import Exit, FailedTest, Fault, Log, Raised, Sign
 from gpuwatch.model.stacks import Frame, below_handlers, is_user_frame
 
-_NEAR_THE_END = 60  # lines. A traceback further from it, and from an exit, was only logged.
-_SAME_REPORT = 1000  # lines between two handlers' reports of one crash
+# A traceback that is this many lines or more before the log's end or an exit was only logged.
+_NEAR_THE_END = 60
+_SAME_REPORT = 1000  # the most lines between two handlers' reports of one crash
 _RECENT = 64
 _SENT = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
@@ -86,7 +87,7 @@ def _same_crash(failure: Failure, fault: Fault) -> bool:
 def _fatal(
     logs: Sequence[Log], crashed: bool, exits: Sequence[Exit], *, watched: bool
 ) -> list[Raised]:
-    """Of the tracebacks that the job is not known to have survived, those that ended a process."""
+    """The tracebacks that ended a process, out of those not already known to have been survived."""
     fatal: list[Raised] = []
     doubtful: list[Raised] = []
     for log in logs:
@@ -101,17 +102,22 @@ def _fatal(
             matters = on_gpu or raised.logged or raised.form == "bare"
             matters |= any(map(is_user_frame, raised.frames))
             if shows("hands_over_tensors", raised.frames[-1:]):
-                continue  # a loader's worker prints this when its rank has gone, and lives on
+                # A DataLoader worker prints this when its rank has gone, and does not die of it.
+                continue
             # A server logs the error that ends it, and then each of its parts passes the news on.
             relayed = raised.logged and any(0 < line - raised.end < _SAME_REPORT for line in relays)
             if raised.uncaught or (relayed and not raised.doubtful and not tests):
                 fatal.append(raised)
             elif raised.test or (tests and (not raised.rooted or raised.line > tests[0].line)):
-                continue  # the failed test explains it, and also the script that ran the tests
+                # A failed test explains this traceback, even if it is from the script that ran the
+                # tests.
+                continue
             elif raised.doubtful and is_of_a_thread(raised):
                 continue
             elif watched and not (last or raised.rooted):
-                continue  # the tail of a watched job's output ends where the job failed
+                # A watched job's output ends where the job failed, so an earlier traceback was not
+                # fatal.
+                continue
             else:
                 ended = not raised.doubtful and (raised.rooted or (last and matters))
                 (fatal if ended else doubtful).append(raised)
@@ -143,7 +149,7 @@ def from_exception(raised: Raised) -> Failure:
 
 
 def _as_the_worker_told_it(failure: Failure, logs: Sequence[Log]) -> Failure:
-    """Prefers a worker's own traceback.
+    """Replaces a DataLoader's report of a worker's exit with the worker's traceback, if logged.
 
     A DataLoader gives only the exit status of a worker that raised outside its data set.
     """
@@ -159,7 +165,7 @@ def _as_the_worker_told_it(failure: Failure, logs: Sequence[Log]) -> Failure:
 
 
 def was_ended(sign: Exit) -> bool:
-    """A launcher or a person ended it, so its end says nothing."""
+    """Whether the exit was clean, or forced by a launcher or a person, and so shows no failure."""
     if sign.out_of_memory or sign.form == "slurm":
         return not sign.out_of_memory
     terminated = sign.code == -signal.SIGTERM and not sign.first
@@ -168,7 +174,10 @@ def was_ended(sign: Exit) -> bool:
 
 
 def _unexplained(exits: Sequence[Exit], failures: Sequence[Failure]) -> list[Failure]:
-    """Ties each exit to the process's own report. Gives the exits that have none."""
+    """Adds each exit's facts to the failure that its process reported.
+
+    Returns new failures for the exits that match no report.
+    """
     known: dict[tuple[str, int | None], list[Failure]] = defaultdict(list)
     nameless = [failure for failure in failures if failure.rank is None]
     alone: list[Failure] = []
@@ -195,8 +204,8 @@ def _unexplained(exits: Sequence[Exit], failures: Sequence[Failure]) -> list[Fai
             and sign.rank is None
             and sign.form not in ("torchrun", "spawn", "observed")
         ):
-            # A shell, a CI runner or Slurm repeats how the job ended, and a kernel's pids may
-            # not be those of a container.
+            # Match by exit code alone. A shell, a CI runner or Slurm only repeats how the job
+            # ended, and the pids in a kernel log may differ from those inside a container.
             same = [f for f in known["code", sign.code][:_RECENT] if f.sign.form != "kernel"]
             if sign.form != "kernel" and not same:
                 same = known["code", sign.code][:1]
@@ -230,13 +239,18 @@ def _fits(failure: Failure, sign: Exit) -> bool:
 
 
 def _claim(nameless: list[Failure], sign: Exit, errors: int) -> Failure | None:
-    """The report without a rank that an exit belongs to, if that is beyond doubt."""
+    """Finds the report in `nameless` that the exit belongs to, and removes it from that list.
+
+    `nameless` holds the failures with no rank, and `errors` is how many ranks exited with an error
+    status. Returns None if the match is in doubt.
+    """
     candidates = [
         failure
         for failure in nameless[:_RECENT]
         if _fits(failure, sign)
         and (failure.role not in ("relay", "interrupt") or _is_the_command(sign))
-        and not (sign.code > 1 and _is_a_victims_traceback(failure))  # Python exits with 1
+        # Python exits with status 1 after a traceback, so a higher status is another process's.
+        and not (sign.code > 1 and _is_a_victims_traceback(failure))
         and (failure.pid is None or sign.pid is None or "dataloader" in failure.forms)
         and (failure.sign.file != sign.file or failure.sign.line < sign.line)
     ]
@@ -244,7 +258,8 @@ def _claim(nameless: list[Failure], sign: Exit, errors: int) -> Failure | None:
         (f for f in candidates if f.role != "peer"), key=lambda f: f.role != "own", default=None
     )
     if own and isinstance(sign, Observed) and sign.first:
-        # The first report of a cause is that of the first process that was seen to fail.
+        # The first process that was seen to fail is taken to have printed the first report of a
+        # cause.
         nameless.remove(own)
         return own
     looks = {(f.error, *f.native[:4], *f.python[:4], *_current(f)[:4]) for f in candidates}
@@ -256,14 +271,17 @@ def _claim(nameless: list[Failure], sign: Exit, errors: int) -> Failure | None:
 
 
 def _is_a_victims_traceback(failure: Failure) -> bool:
-    """Whether a traceback breaks off, as it does when a launcher ends the rank while it writes."""
+    """Whether a traceback is about a lost peer, or breaks off before its error.
+
+    It breaks off when a launcher ends the rank while that rank is still writing.
+    """
     return failure.raised and (failure.role == "peer" or not failure.error)
 
 
 def _is_the_command(sign: Exit) -> bool:
-    """Whether the process is the watched command.
+    """Whether the exit is that of the watched command itself.
 
-    That may be a launcher, whose error only relays that of a process below it.
+    The command may be a launcher, whose error only passes on that of a process below it.
     """
     return sign.form == "observed" and sign.rank is None
 

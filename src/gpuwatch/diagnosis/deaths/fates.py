@@ -1,4 +1,4 @@
-"""What one failure amounts to: its ending, its kind, its frame and a signature for its repeats."""
+"""Classifies a failure: its ending, kind and frame, and a signature that its repeats share."""
 
 import itertools
 import os
@@ -34,7 +34,7 @@ def fate_of(failure: Failure, aftermath: Aftermath) -> Fate:
     if (failure.code or 0) > 0:
         signature = f"exit {failure.code} of {name}{after}"
         return Fate(failure, Ending.EXITED, Kind.EXCEPTION, signature, site)
-    # Where the line with the signal is cut off, the frames are judged as those of any crash.
+    # If the line that names the signal is cut off, the failure is still judged as a crash.
     number = -failure.code if failure.code else None
     cause = signal_name(number or signal.SIGSEGV)
     if number is not None and number not in CRASH_SIGNALS:
@@ -47,7 +47,8 @@ def fate_of(failure: Failure, aftermath: Aftermath) -> Fate:
     said = failure.message if number == signal.SIGABRT else ""
     kind = kind_of("", said, Kind.CRASH)
     if top := meaningful(faulted_frames(failure)):
-        # With Python's frames alone, the innermost is only the library's way into native code.
+        # If the top frame is Python's, it is only a library's call into native code, so the user's
+        # frame is named instead.
         frame = user_frame(top) if top[0].is_python else top[0]
         return Fate(failure, Ending.CRASHED, kind, f"{cause} {_top(top)}", frame, number)
     signature = f"{cause} {said[:60]}" if said else f"{cause} in {name}{after}"
@@ -65,10 +66,11 @@ def label(frame: Frame) -> str:
 
 
 def _top(frames: Sequence[Frame]) -> str:
-    """The three innermost distinct frames, and the user's own function above them."""
+    """A crash's signature: its three innermost distinct frames, and the user's calling function."""
     labels = [each for each, _ in itertools.groupby(map(label, frames))][:3]
     if overflowed(frames):
-        labels = sorted(set(map(label, frames[16:64])))[:3]  # the top varies with the depth
+        # After a stack overflow the top frames vary from crash to crash, so deeper ones are used.
+        labels = sorted(set(map(label, frames[16:64])))[:3]
     elif (own := user_frame(frames)) and label(own) not in labels:
         labels.append(label(own))
     return " < ".join(labels)
@@ -88,7 +90,9 @@ def own_failures(aftermath: Aftermath, failures: Sequence[Failure]) -> list[Deat
         signature = fate.signature
         if not failure.silent or failure.stack is not None:
             described.setdefault(failure.code, signature)
-        elif -(failure.code or 0) in CRASH_SIGNALS:  # its report is lost, or mixed up with another
+        elif -(failure.code or 0) in CRASH_SIGNALS:
+            # This crash's own report is lost or mixed up with another, so it takes the signature of
+            # a reported crash with the same signal.
             signature = described.get(failure.code, signature)
             nameless = signature != fate.signature and alike[signature][0].failure.rank is None
             if nameless and failure.death is None:

@@ -10,7 +10,8 @@ from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.model.memory import Holder, MemoryPast, Rise
 
 _SIZE = r"([\d.]{1,16} (?:bytes|[KMGT]iB))"
-# The last form of each is that of the cudaMallocAsync backend.
+# Patterns for the figures in torch's message. Where the cudaMallocAsync backend words a figure
+# differently, its form is the last alternative.
 _FIGURES = {
     "asked": rf"Tried to allocate (?:more than )?{_SIZE}|Requested +: {_SIZE}",
     "total": rf"total capaci?ty of {_SIZE}|{_SIZE} total capacity|Device limit +: {_SIZE}",
@@ -23,15 +24,17 @@ _FIGURES = {
 }
 _PROCESS = re.compile(rf"Process (\d{{1,8}}) has {_SIZE} memory in use")
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")
-_CONTEXT = 3 * 2**29  # bytes. CUDA's and NCCL's own share of a process is usually below this.
-_NOTABLE = 0.1  # of the GPU. Less than this is not worth changing anything for.
+# The bytes that CUDA and NCCL themselves take in one process are usually below this.
+_CONTEXT = 3 * 2**29
+# A share of the GPU's memory. Waste below this is not worth changing anything for.
+_NOTABLE = 0.1
 _SIBLINGS = 64  # the pids of one launcher's ranks are closer together than this
 
 
 class Shortage(Enum):
     TOO_LARGE = auto()  # one request could never fit
     NEIGHBOUR = auto()
-    OWN_RANKS = auto()  # they all opened one GPU
+    OWN_RANKS = auto()  # the job's ranks all opened the same GPU
     FRAGMENTED = auto()
     LEAK = auto()
     CAPPED = auto()  # by set_per_process_memory_fraction
@@ -40,7 +43,7 @@ class Shortage(Enum):
 
 
 class OutOfMemory(NamedTuple):
-    """All sizes are in bytes."""
+    """The cause and the figures of one GPU out-of-memory error. All sizes are in bytes."""
 
     shortage: Shortage
     asked: float
@@ -57,7 +60,7 @@ class OutOfMemory(NamedTuple):
 
 
 def out_of_memory(message: str, pid: int | None, aftermath: Aftermath) -> OutOfMemory | None:
-    """None if the message lacks the figures."""
+    """Works out why the GPU ran out of memory. None if the message lacks the figures."""
     found = {name: re.search(pattern, message) for name, pattern in _FIGURES.items()}
     said = {name: _bytes(match[match.lastindex or 0]) for name, match in found.items() if match}
     if not said.keys() >= {"asked", "total", "free", "allocated"}:
@@ -80,10 +83,10 @@ def out_of_memory(message: str, pid: int | None, aftermath: Aftermath) -> OutOfM
     rise = max(
         (past.rises[each] for each in suspects if each in past.rises), default=None, key=_grown
     )
-    # The growth is estimated from its rate, which can give more than there is.
+    # The growth is estimated from its rate, so it is capped at what torch has allocated.
     rise = rise and rise._replace(grown_bytes=min(rise.grown_bytes, allocated))
     neighbours = _neighbours(listed, gpu, elsewhere, {pid} if pid else job.pids, past.holders)
-    # What another user runs is not this one's to see.
+    # The names of other users' processes are hidden from this job's user.
     neighbours = [
         each if each.user == job.user else each._replace(name=None) for each in neighbours
     ]
@@ -97,7 +100,7 @@ def _grown(rise: Rise) -> float:
 
 
 def _shortage(oom: OutOfMemory, *, own_ranks: bool) -> Shortage:
-    """Of the things without which the request would have fitted, the largest."""
+    """Picks the cause: the largest waste of memory, if the request would have fitted without it."""
     if oom.asked > oom.total:
         return Shortage.TOO_LARGE
     capped = oom.asked <= oom.free and (oom.allowed or oom.total) < (1 - _NOTABLE) * oom.total
@@ -108,8 +111,8 @@ def _shortage(oom: OutOfMemory, *, own_ranks: bool) -> Shortage:
         Shortage.OUTSIDE_TORCH: 0.0 if capped else oom.outside - _CONTEXT,
     }
     shortage = max(wasted, key=wasted.__getitem__)
-    # A CUDA context for each rank takes little memory, but it is a plain mistake, so it is always
-    # told.
+    # A CUDA context for each rank takes little memory, but it is a plain mistake, so it counts even
+    # when it is small.
     notable = wasted[shortage] >= _NOTABLE * oom.total or shortage is Shortage.OWN_RANKS
     if notable and oom.asked <= oom.free + wasted[shortage]:
         return shortage
@@ -123,7 +126,7 @@ def _neighbours(
     own: Set[int | None],
     holders: Sequence[Holder],
 ) -> list[Holder]:
-    """The other processes on the GPU.
+    """The other processes on the GPU, the largest first.
 
     If the message lists none, they are taken from the one GPU whose figures fit the message.
     """
@@ -146,12 +149,13 @@ def _neighbours(
 
 
 def _are_own_ranks(oom: OutOfMemory, aftermath: Aftermath) -> bool:
-    """Whether the job's own ranks hold most of what others hold of that GPU."""
+    """Whether the job's other ranks hold most of what other processes hold on the GPU."""
     pids = {*aftermath.ranks, *(sign.pid for sign in aftermath.exits)} - {None}
     own = sum(each.held_bytes for each in oom.neighbours if each.pid in pids)
     if own or aftermath.watched:
         return 2 * own > oom.elsewhere
-    # A log may give no pids. Ranks are started together, and each holds about as much as the next.
+    # A log may give no pids for the ranks. The neighbours are then taken for ranks if they are on
+    # GPU 0, have pids that are close together, and hold similar amounts.
     ranked = (aftermath.world_size or 0) > 1 or any(f.rank is not None for f in aftermath.failures)
     numbers = [each.pid for each in oom.neighbours]
     if not ranked or oom.gpu or len(numbers) < 2 or max(numbers) - min(numbers) > _SIBLINGS:

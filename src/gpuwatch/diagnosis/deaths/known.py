@@ -1,4 +1,4 @@
-"""Ties the lines that the table knows to the failures that they explain."""
+"""Matches log lines from the table of known failures with the failures that they explain."""
 
 import re
 import signal
@@ -14,7 +14,7 @@ from gpuwatch.model.known import recognise
 from gpuwatch.model.logs import Log, Noted, Raised
 
 _PREFERRED = {"cause": 0, "hint": 1, "consequence": 2, "wait": 3}
-_DETAILS = 3  # lines
+_DETAILS = 3  # how many lines after an error may give its details
 _BARE_SIGNALS = (-signal.SIGABRT, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGQUIT)
 _PROVED = (Kind.COLLECTIVE_MISMATCH, Kind.DEADLOCK)
 
@@ -81,7 +81,7 @@ def _entry_for(verdict: DeathVerdict, standing: Sequence[Noted]) -> Noted | None
         noted for noted in standing if _explains(noted, said) or (vague and _could_end_a_job(noted))
     ]
     if verdict.hang is not None or verdict.cause is DeathCause.NOT_ALL_JOINED:
-        # A timeout says more than a stray warning does.
+        # A timeout says more than a stray warning does, so only a known cause may override it.
         candidates = [noted for noted in candidates if noted.known.role == "cause"]
     if lead is not None and "Last error" in lead.message:
         candidates = [noted for noted in candidates if noted.known.role != "hint"]
@@ -132,7 +132,7 @@ def _is_vague(verdict: DeathVerdict, lead: Failure | None) -> bool:
 def _explained(verdict: DeathVerdict, noted: Noted) -> DeathVerdict:
     entry = noted.known
     fate = verdict.fate if entry.role == "consequence" else None
-    # A signal that was seen says more of how a process died than its launcher's words do.
+    # Keep the kind if the signal is known, as that says more than the launcher's message does.
     kind = verdict.kind if (fate and fate.signal) or entry.kind is None else entry.kind
     if not (fate and fate.signal) and (code := int(noted.facts.get("code", 0))) < 0:
         kind = Kind.CRASH if -code in CRASH_SIGNALS else Kind.KILLED

@@ -15,21 +15,23 @@ from gpuwatch.model.jobs import HARDWARE_SIGNALS, SHUTDOWN, Death, JobState, Ran
 from gpuwatch.model.logs import Raised
 from gpuwatch.model.messages import Role, role_of
 
-RELATED = 5.0  # seconds within which one death may follow from another
+RELATED = 5.0  # seconds within which one death may be a consequence of another
 _SETTLE = 1.0  # seconds for the rest of a job to react to a death
-_LAST_LINES = 20  # libraries print warnings as the interpreter shuts down
-_TRACER_PATIENCE = 20.0  # seconds, after which the tracer is taken to be gone
+# A fatal traceback can be this many lines from the log's end, as libraries print warnings while the
+# interpreter shuts down.
+_LAST_LINES = 20
+_TRACER_PATIENCE = 20.0  # seconds to wait for the tracer's record before taking it to be gone
 
 
 def unsettled(job: JobState, now: float) -> bool:
-    """Whether it is too early to judge.
+    """Whether it is too early to judge the job's deaths.
 
     A verdict now could name a consequence, or lack a stack that is on its way.
     """
     abnormal = [death for death in job.all_deaths if death.code != 0]
     if any(death.capturing for death in abnormal):
         return True
-    # A program that kills its worker as it finishes shows that by exiting soon after, with 0.
+    # A program may kill its own worker as it finishes, so wait to see whether it exits with 0.
     if any(
         death.missed and (death.code or 0) < 0 and now - death.at < SHUTDOWN for death in abnormal
     ):
@@ -39,7 +41,7 @@ def unsettled(job: JobState, now: float) -> bool:
     patience = 2 * _SETTLE if job.root is None else _TRACER_PATIENCE
     if job.traced and any(now - death.at < patience for death in bare):
         return True
-    # Untraced, its stack is in its stderr, which may still be passing through the relay.
+    # An untraced crash prints its stack to stderr, which may still be passing through the relay.
     if job.root is not None and any(d.is_crash and now - d.at < _SETTLE for d in bare):
         return True
     # mp.spawn prints a rank's exception only after it has ended the others.
@@ -66,15 +68,15 @@ def rank_deaths(job: JobState) -> list[Death]:
     """The deaths that make a distributed job a failure, the first to fail first."""
     ranks = {rank.pid for rank in job.ranks}
     own = (d for d in job.all_deaths if d.pid in ranks or d.is_crash or d.out_of_memory or d.missed)
-    # A server's engine that fails kills its workers on its way out.
+    # A server's engine that fails kills its workers as it exits, so those kills are left out.
     failed_at = min((d.at for d in job.deaths if d.missed and (d.code or 0) > 0), default=math.inf)
     own = (
         d
         for d in own
         if d.code != -signal.SIGKILL or d.at < failed_at - SHUTDOWN or d.out_of_memory
     )
-    # A large process can take a while to exit, so order of exit misleads. A segfault is never
-    # caused by a peer's end, so it comes first.
+    # A large process can take a while to exit, so the order of exits misleads. A segfault or an OOM
+    # kill is never caused by a peer's end, so it is moved 2 seconds earlier.
     found = sorted(
         (death for death in own if _is_abnormal(death, job)),
         key=lambda d: d.at - 2 * (d.out_of_memory or -(d.code or 0) in HARDWARE_SIGNALS),
@@ -85,9 +87,10 @@ def rank_deaths(job: JobState) -> list[Death]:
 def _is_abnormal(death: Death, job: JobState) -> bool:
     if death.is_crash or death.out_of_memory or death.evicted or death.missed or has_given_up(job):
         return True
-    # People end their notebooks and scripts in all manner of ways, so a lone exit proves nothing.
+    # People end their notebooks and scripts in all manner of ways, so the exit of a process with no
+    # peers does not by itself prove a failure.
     lone = job.bare or (job.world_size or len(job.ranks)) <= 1
-    if death.code is None:  # an old kernel
+    if death.code is None:  # an old kernel does not give the exit status
         waiting = not job.bare and any(rank.call for rank in job.live)
         return waiting or (lone and _died_of_an_exception(job, surely=True))
     if death.code > 0 and lone:
@@ -98,7 +101,11 @@ def _is_abnormal(death: Death, job: JobState) -> bool:
 
 
 def _died_of_an_exception(job: JobState, *, surely: bool) -> bool:
-    """Where no exit status says that it failed, `surely` asks for a traceback that ends the log."""
+    """Whether the job's output ends in an exception. Always False for a followed command.
+
+    `surely` is for when there is no exit status to show a failure. It accepts only a traceback that
+    starts at the main module and shows no sign of having been caught.
+    """
     return job.root is None and any(
         raised.rooted and not (raised.logged or raised.doubtful)
         if surely
@@ -112,7 +119,7 @@ def _died_of_an_exception(job: JobState, *, surely: bool) -> bool:
 def has_given_up(job: JobState) -> bool:
     """Whether a server has shut down because its engine failed.
 
-    It then ends all its parts in good order, and may exit with 0.
+    The server then stops all its processes in good order, and may exit with 0.
     """
     serves = any(each.has_served for each in job.ranks) or bool(job.parents)
     errors = (r for log in job.logs if serves for r in what_led_to_the_end(log).of(Raised))
@@ -132,7 +139,8 @@ def _on_purpose(job: JobState, deaths: Sequence[Death]) -> bool:
         return number != signal.SIGTERM or job.cancelled or not others or len(failed) < len(others)
     if number == signal.SIGKILL:
         together = [d for d in deaths if d.code == first.code and d.at - first.at < 0.5]
-        # If a peer lived to complain, the job's launcher went down only because of that.
+        # If a peer lived to report the lost rank, the launcher went down because of that loss, and
+        # the job was not cancelled.
         cancelled = (
             job.cancelled
             and not first.missed
@@ -143,7 +151,10 @@ def _on_purpose(job: JobState, deaths: Sequence[Death]) -> bool:
 
 
 def ending_of(job: JobState) -> Ending | None:
-    """How it came to an end, going by the first rank to die. None while they all live."""
+    """How the job ended, going by the first rank to exit abnormally.
+
+    With no such rank, this is None for as long as any rank lives.
+    """
     ranks = {rank.pid for rank in job.ranks}
     codes = [death.code for death in job.all_deaths if death.pid in ranks]
     if (code := next(filter(None, codes), None)) is None:
@@ -199,7 +210,7 @@ def outlasted_call(groups: Groups, rank: RankState) -> Collective | None:
 
 
 def quitter(groups: Groups) -> int | None:
-    """The pid of a failed rank that never made the call in which its peers failed."""
+    """The pid of a rank that exited with an error and never made the call its peers failed in."""
     last = filter(None, (rank.last_collective for rank in groups.job.ranks))
     if (entry := max(last, key=lambda entry: entry.at, default=None)) is None:
         return None
@@ -213,7 +224,10 @@ def quitter(groups: Groups) -> int | None:
 
 
 def leavers(groups: Groups, failed: Death, *, lost_peer: bool) -> tuple[list[RankState], bool]:
-    """Ranks that left normally just before one failed, and whether they surely owed it a call."""
+    """The ranks that exited normally around the time of the `failed` rank's death.
+
+    Also returns whether it is certain that they never made the failed rank's last call.
+    """
     job = groups.job
     entry = next((rank.last_collective for rank in job.ranks if rank.pid == failed.pid), None)
 
@@ -225,6 +239,7 @@ def leavers(groups: Groups, failed: Death, *, lost_peer: bool) -> tuple[list[Ran
         return lost_peer and rank.has_finished
 
     gone = list(filter(left, job.ranks if entry is None else _absent_from(groups, entry)))
-    # The last reading of a rank that has left may be older than its last calls.
+    # A rank may have made more calls after it was last read, so its absence from the call is
+    # certain only if it was read after that call began.
     read_at = min((rank.activity[-1].at if rank.activity else 0.0 for rank in gone), default=0.0)
     return gone, entry is not None and read_at > entry.at

@@ -1,4 +1,4 @@
-"""Tracebacks that ranks with no prefix have written into each other."""
+"""Repairs tracebacks that are interleaved, as ranks wrote them at once with no rank prefix."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from gpuwatch.model.logs import Raised
 def untangled(tracebacks: Sequence[Raised]) -> Sequence[Raised]:
     """Repairs tracebacks that ranks wrote over each other.
 
-    All copies of one kind of error get the message that most have, and the fullest stack.
+    All copies of one kind of error get the commonest message, and the fullest stack.
     """
     if not any(each.mixed for each in tracebacks):
         return tracebacks

@@ -1,4 +1,7 @@
-"""Ranks that died of waiting. The first to fail is then a waiter: the hang rules say for whom."""
+"""Diagnoses ranks that died of a timeout.
+
+The first rank to fail was then only waiting, and the hang rules say which rank it waited for.
+"""
 
 import math
 import re
@@ -55,7 +58,7 @@ def find_timeout(aftermath: Aftermath) -> DeathVerdict | None:
 
 
 def _judged(job: JobState) -> HangVerdict | None:
-    """Every wait in `job` is known to have lasted too long."""
+    """Applies the hang rules to `job`, taking every wait in it to have lasted too long."""
     groups, now = Groups(job), long_after(job)
     waits = find_waits(groups, now)
     stall = find_stall(groups, waits, waits, Clock(now))
@@ -100,7 +103,7 @@ def _by_log(
 
 
 def _entry(sign: Watchdog) -> Collective:
-    """A watchdog's log line as a recorder's entry, which holds the same facts."""
+    """Converts a watchdog's log line into a Flight Recorder entry, which holds the same facts."""
     seq = (sign.enqueued or 0) if sign.seq is None else sign.seq
     shape = ((sign.sizes[0],),) if sign.sizes and sign.op in _EVEN else ()
     return Collective(
@@ -115,11 +118,15 @@ def _entry(sign: Watchdog) -> Collective:
 def _logged_state(
     aftermath: Aftermath, works: Sequence[Watchdog], waiters: set[int | None]
 ) -> JobState:
-    """The ranks that timed out in a collective, and those that only gave their counters."""
+    """Builds a job's state from its watchdogs' lines, for the hang rules to judge.
+
+    It has the ranks that timed out in a collective, and those whose counters show them to be
+    behind.
+    """
     calls: dict[int, list[Collective]] = defaultdict(list)
     for work in works:
-        # If the line names no group, only ranks whose number in it equals their global rank are
-        # surely in the same one.
+        # If the line names no group, the call can be compared with other ranks' calls only if the
+        # rank's number in the group equals its global rank.
         comparable = work.group is not None or work.rank == work.group_rank
         if work.rank is not None and work.seq is not None and work.op not in _TRANSFERS:
             calls[work.rank] += [_entry(work)] if comparable else []
@@ -128,8 +135,8 @@ def _logged_state(
         awaited[entry.group] = min(entry.seq, awaited.get(entry.group, entry.seq))
     for sign in aftermath.watchdogs:
         counts = sign.rank is not None and sign.rank not in waiters and sign.enqueued is not None
-        # A counter may count transfers instead of collectives, so it shows only which rank is
-        # behind.
+        # A counter may count transfers instead of collectives, so it is used only to show that a
+        # rank is behind.
         if counts and (entry := _entry(sign)).seq < awaited.get(sign.group or "", -1):
             calls[sign.rank or 0].append(replace(entry, done=True))
     ranks = (RankState(n, 0, "", collectives=tuple(calls[n])) for n in sorted(calls) if calls[n])
@@ -142,7 +149,7 @@ def _late_rank(
     errors: Sequence[Failure],
     waiters: set[int | None],
 ) -> tuple[Reason, list[int]]:
-    """The reason, and the ranks that may be to blame if it names none."""
+    """Returns the reason for the timeout and, if that blames no rank, the ranks not ruled out."""
 
     def blaming(cause: Cause, ranks: Sequence[int] = ()) -> tuple[Reason, list[int]]:
         return Reason(Kind.STALLED_RANK, cause, unseen=sorted(ranks)), []
@@ -160,7 +167,8 @@ def _late_rank(
         return blaming(Cause.HUNG_IN_CUDA, late)
     heard = {rank for rank in waiters | counted if rank is not None}
     known = _known_ranks(aftermath, heard)
-    # A watchdog's line may be too broken to read, as when it was wrapped, and still name its rank.
+    # A watchdog's line may be too broken to parse, as when it was wrapped, and still name its rank.
+    # Such a rank does not count as silent.
     broken = (each for log in aftermath.logs for each in log.suspects if _BROKEN.search(each.text))
     silent = sorted(known.difference(heard, (each.speaker.rank for each in broken)))
     # Ranks outside a subgroup have no reason to time out with it.
@@ -176,7 +184,11 @@ def _late_rank(
 
 
 def _counted_ranks(aftermath: Aftermath, works: Sequence[Watchdog]) -> set[int | None]:
-    """Those with a counter in the group that timed out or, if no line names it, one as far on."""
+    """The ranks that logged their counters for a process group that timed out.
+
+    If no line names the group, these are the ranks whose counter has reached the call that timed
+    out.
+    """
     counters = [(sign, sign.enqueued) for sign in aftermath.watchdogs if sign.enqueued is not None]
     if groups := {w.group for w in works if w.op not in _TRANSFERS and w.seq is not None} - {None}:
         return {sign.rank for sign, _ in counters if sign.group in groups}
@@ -185,15 +197,16 @@ def _counted_ranks(aftermath: Aftermath, works: Sequence[Watchdog]) -> set[int |
 
 
 def _is_in_full(aftermath: Aftermath, known: set[int], heard: set[int]) -> bool:
-    """Whether the log can be taken to hold the words of every rank that timed out."""
+    """Whether the log can be assumed to include the output of every rank that timed out."""
     if aftermath.covered or aftermath.world_size:
         return (aftermath.world_size or 0) <= len(known) or len(heard) >= _GAP_FROM
-    # An excerpt may leave out ranks, so a gap in their numbers does not mean that one is missing.
+    # An excerpt may leave out ranks, so a gap in the rank numbers does not mean that a rank is
+    # missing.
     return False
 
 
 def _known_ranks(aftermath: Aftermath, heard: set[int]) -> set[int]:
-    """Those that the log would have heard of, had they timed out."""
+    """The ranks whose timeout would show in the log, if they had timed out."""
     known = aftermath.covered | {s.rank for s in aftermath.watchdogs if s.rank is not None}
     if aftermath.covered:
         return known
