@@ -1,4 +1,4 @@
-"""Whether a fault of a GPU or a link can be what a job's trouble came from."""
+"""Decides whether a fault of a GPU or a link can have caused a job's trouble."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -16,9 +16,9 @@ _WAITS = {Kind.COLLECTIVE_TIMEOUT, Kind.HANG, Kind.STARTUP_HANG, Kind.SLOW_RANK}
 def likely_cause(
     trouble: Finding, faults: Iterable[tuple[F, bool | None]]
 ) -> tuple[F, bool] | None:
-    """Each fault comes with whether the job used its device, or None if that is not known.
+    """The gravest fault that can explain the trouble, and whether the job surely used its device.
 
-    Returns the gravest that can explain the trouble, and whether the job surely used its device.
+    Each of `faults` is paired with whether the job used its device, or None if that is not known.
     """
     for fault, used in sorted(faults, key=lambda pair: SEVERITY_ORDER[pair[0].severity]):
         if used is not False and can_explain(fault, trouble, on_its_gpu=bool(used)):
@@ -29,7 +29,7 @@ def likely_cause(
 def can_explain(fault: Finding, trouble: Finding, *, on_its_gpu: bool) -> bool:
     """Whether the fault can explain the job's trouble.
 
-    If it is not known that the job ran on that GPU, the match has to be closer.
+    If the job is not known to have run on that GPU, fewer kinds of trouble are put down to it.
     """
     if trouble.kind is Kind.STRAGGLER:
         slows = fault.kind is Kind.OVERHEAT or fault.only_slows
@@ -40,16 +40,17 @@ def can_explain(fault: Finding, trouble: Finding, *, on_its_gpu: bool) -> bool:
         return False
     if fault.severity == "critical":
         return trouble.kind in (_POSSIBLE if on_its_gpu else _TYPICAL)
-    # A lasting warning, such as a row to remap, stops no job. An Xid of the job's own does.
+    # A lasting warning, such as a memory row that awaits remapping, stops no job. An Xid that the
+    # job itself caused does.
     ends_a_job = fault.scope == "job" or trouble.kind is Kind.CUDA_ERROR
     struck = fault.event and fault.severity == "warning" and ends_a_job
     return on_its_gpu and struck and trouble.kind in _POSSIBLE
 
 
 def _link_can_explain(fault: Finding, trouble: Finding) -> bool:
-    """Whether a link's fault can explain it.
+    """Whether a link's fault can explain the job's trouble.
 
-    A rank that never made its call was not held up by a link.
+    It can't explain a wait for a rank that never made its call, as no link held that rank up.
     """
     if fault.only_slows:
         return False
@@ -60,13 +61,14 @@ def _link_can_explain(fault: Finding, trouble: Finding) -> bool:
 
 
 def uses_adapter(job: JobState, adapter: str, host: str | None = None) -> bool | None:
-    """Whether the job uses the adapter; None if that is unsure.
+    """Whether the job uses the network adapter, or None if that is not known.
 
-    NCCL opens every adapter, also where all ranks are on one host.
+    An open adapter is no proof, as NCCL opens every adapter even when all ranks are on one host.
     """
     ranks = [rank for rank in job.ranks if host in (None, rank.host)]
     opened = {name for rank in ranks for name in rank.adapters}
     if adapter in opened:
         return True if job.spans_hosts else None
-    # RoCE's port also carries TCP, and a rank may have died before its files were listed.
+    # A job that spans hosts may use an adapter without being seen to open any: a RoCE port also
+    # carries TCP, and a rank may have died before its open files were listed.
     return None if ranks and job.spans_hosts and not opened else False

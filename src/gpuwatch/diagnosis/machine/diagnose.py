@@ -37,10 +37,10 @@ class MachineDiagnosis:
         self.leaks.sustained = settings.sustained
 
     def recall(self, incidents: Iterable[Finding]) -> None:
-        """Takes back what an earlier watch knew of the devices that have open incidents."""
+        """Restores what an earlier watch knew of the devices that have open incidents."""
         for incident in incidents:
             # Only the devices with open incidents are recalled, as a scheduler may have given this
-            # process other GPUs than the last one had.
+            # gpuwatch process different GPUs from the previous one.
             if incident.key.startswith("gpu:") and not incident.event:
                 self._hardware.recall(incident.gpus)
             if incident.kind is Kind.LINK_FAULT and incident.baseline:
@@ -49,7 +49,7 @@ class MachineDiagnosis:
                 self._memory.full_shm.add(int(subject_of(incident.key)))
 
     def named(self, state: MachineState) -> MachineState:
-        """A GPU that is lost can't give its address, so it gets the one that it was known by."""
+        """Fills in each lost GPU's UUID, name and PCI address from its last healthy reading."""
         return replace(state, gpus=tuple(map(self._hardware.named, state.gpus)))
 
     def sees(self, incident: Finding, state: MachineState) -> bool:
@@ -92,7 +92,7 @@ class MachineDiagnosis:
 
     @property
     def undecided(self) -> set[Hashable]:
-        """A token for each sign, such as heat, that will be a verdict if it lasts."""
+        """A token for each symptom, such as heat, that will become a verdict if it lasts."""
         memory = self._memory.unowned, self._memory.orphaned
         signs = (self._hardware.slowed, self._links.lasting, *memory)
         return {(number, sign) for number, kind in enumerate(signs) for sign in kind.undecided}
@@ -107,5 +107,5 @@ def _is_same(gpu: Gpu, before: Gpu) -> bool:
 
 
 def subject_of(key: str) -> str:
-    """A machine's incident has the key "what:boot:subject"."""
+    """The subject in the key of a machine's incident, which has the form "what:boot:subject"."""
     return key.split(":", 2)[-1]

@@ -17,14 +17,14 @@ _FORCED = {"power-brake", "hardware-slowdown"}
 
 
 def _gravity(signalled: Signalled) -> tuple[int, bool]:
-    """Lower is graver."""
+    """A sort key that puts the gravest event first, and a node's event before a job's."""
     return SEVERITY_ORDER[signalled.meaning.severity], signalled.meaning.scope == "job"
 
 
 def judge_events(key: str, events: Sequence[GpuEvent]) -> MachineVerdict | None:
     """The verdict on one GPU's events.
 
-    The first of the worst leads, as further Xids are mostly its consequences.
+    It is based on the earliest of the gravest events, as later Xids are mostly consequences.
     """
     signalled = (Signalled(e, meaning) for e in events if (meaning := meaning_of(e)))
     if not (ordered := sorted(signalled, key=_gravity)):
@@ -62,7 +62,8 @@ class HardwareDiagnosis:
 
     def diagnose(self, state: MachineState, now: float) -> list[MachineVerdict]:
         self._known |= {gpu.identity: gpu for gpu in state.gpus}
-        # Whether an old event still matters depends on how its GPU reads now.
+        # Whether an old event still matters depends on how its GPU reads now, so old events are
+        # held back while the driver is starting.
         due, self._unjudged = [*self._unjudged, *state.events], []
         if state.driver_starting:
             self._unjudged = [event for event in due if now - event.at > self._hold]

@@ -14,7 +14,7 @@ class _Seen(NamedTuple):
     holder: Holder
     at: float
     taken_at: float | None
-    taken: int  # the bytes that it held then
+    taken: int  # the bytes that it held when first seen, or when its memory last doubled
 
 
 class Holders:

@@ -5,13 +5,14 @@ from collections import defaultdict
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.machine import MachineState, MachineVerdict, ProcessUse, Trouble
 
-# A GPU is reported after an hour, or after 360 * `sustained` if that is less.
+# An idle process is reported after an hour, or after 360 * `sustained` if that is less.
 _LONG, _TIMES_SUSTAINED = 3600.0, 360
 
 
 class Idleness:
     def __init__(self) -> None:
-        self._since: dict[tuple[int, int], float] = {}  # by pid and start
+        # When each process was first seen idle, by pid and start time.
+        self._since: dict[tuple[int, int], float] = {}
 
     def diagnose(self, state: MachineState, now: float, sustained: float) -> list[MachineVerdict]:
         if not any(gpu.processes for gpu in state.gpus):
@@ -24,7 +25,8 @@ class Idleness:
                 if (use := uses.get(process.pid)) is not None and not use.orphaned:
                     owner = use.job or f"{use.pid}-{use.start}"
                     held[owner].append((use, gpu, process.memory_bytes or 0))
-                    # Where the driver gives no shares, any work on the GPU may be this process's.
+                    # If the driver gives no utilisation per process, any work on the GPU may be
+                    # this process's.
                     if gpu.utilization_percent != 0 and process.utilization_percent != 0:
                         worked.add(owner)
         known, self._since, found = self._since, {}, []

@@ -11,12 +11,14 @@ from gpuwatch.model.kinds import Kind
 from gpuwatch.model.machine import MachineState, MachineVerdict, ProcessUse, Trouble
 from gpuwatch.model.memory import Container, Rise, TorchMemory, gpu_under
 
-LEAK_WINDOW = 12  # times `sustained`
+LEAK_WINDOW = 12  # the usual window for finding a leak, as a multiple of `sustained`
 # Growth is remembered for 3 * `sustained`, as a job frees its tensors before it exits.
 _REMEMBERED = 3
 _IMMINENT = 300.0  # seconds left at which a leak is critical
 _EXPLAINED = 0.2  # the share of the growth that a container's items must account for
-_TURNOVER, _TURNOVER_IF_NAMED = 10, 0.5  # bytes that steps free, for each byte that leaks
+# Growth counts as coming from steps if this many bytes are freed for each byte that is kept. The
+# lower figure applies when a growing container has been found.
+_TURNOVER, _TURNOVER_IF_NAMED = 10, 0.5
 
 
 class _Series(NamedTuple):
@@ -36,9 +38,10 @@ class _Leak(NamedTuple):
 
 class LeakDiagnosis:
     def __init__(self, sustained: float) -> None:
-        self.sustained = sustained  # a process that is already followed keeps its window
+        self.sustained = sustained  # a change does not alter the window of a trend already begun
         self._trends: dict[Hashable, Trend] = {}
-        self._containers: dict[Hashable, Container | None] = {}  # of the series that grow
+        # For each growing series, the container that explains its growth.
+        self._containers: dict[Hashable, Container | None] = {}
         self._loading = Loading()
         self._rose_at: dict[int, float] = {}  # by pid
         self._rises: dict[int, tuple[float, Rise]] = {}  # by pid, with when it was last seen
@@ -66,7 +69,8 @@ class LeakDiagnosis:
             loading = self._loading.explains(use.pid, on_host=gpu is None)
             freed = torch.freed_bytes if torch else 0
             if growth := trend.update(now, series.value, series.room, freed=freed, loading=loading):
-                # A job that handles its out-of-memory error may empty the container first.
+                # A job that handles its out-of-memory error may empty the container first, so the
+                # container that was found earlier is kept.
                 container = _holder(series, growth, state.growing.get(use.pid, ()))
                 container = self._containers[key] = container or named.get(key)
                 self._note(leak := _Leak(series, growth, container), now)
@@ -108,7 +112,7 @@ def _all_series(state: MachineState) -> Iterator[_Series]:
 
 
 def _room_for_tensors(torch: TorchMemory, gpu: Gpu) -> int | None:
-    """What is free, and the part of torch's cache that a step does not need."""
+    """The bytes left for tensors: free GPU memory, plus torch's cache beyond a step's peak."""
     free = [torch.total_bytes - torch.reserved_bytes] if torch.total_bytes else []
     if gpu.memory_total_bytes and gpu.memory_used_bytes is not None and not gpu.holds_page_cache:
         free.append(gpu.memory_total_bytes - gpu.memory_used_bytes)
@@ -117,9 +121,9 @@ def _room_for_tensors(torch: TorchMemory, gpu: Gpu) -> int | None:
 
 
 def _holder(series: _Series, growth: Growth, growing: Sequence[Container]) -> Container | None:
-    """The container that explains the growth.
+    """The container that explains the growth, if any.
 
-    One of small tensors can do so too, if they keep their autograd graphs.
+    A container of small tensors can explain it too, if they keep their autograd graphs.
     """
 
     def rate(each: Container) -> float:
@@ -131,11 +135,15 @@ def _holder(series: _Series, growth: Growth, growing: Sequence[Container]) -> Co
 
 
 def _comes_with_steps(leak: _Leak) -> bool:
-    """Steps free most of what they allocate. Loading a model or data frees next to nothing."""
+    """Whether the growth comes from the job's steps, and not from loading a model or data.
+
+    Steps free most of what they allocate, whereas loading frees next to nothing.
+    """
     series, growth, container = leak
     if container is None:
         return growth.turnover > _TURNOVER
-    # Only torch's allocator counts what is freed, and a graph keeps all of a step's activations.
+    # A growing container is enough where turnover can't be judged: only torch's allocator counts
+    # what is freed, and an autograd graph keeps all of a step's activations.
     return series.torch is None or container.keeps_graph or growth.turnover > _TURNOVER_IF_NAMED
 
 
@@ -145,7 +153,8 @@ def _is_sure(leak: _Leak) -> bool:
         return False
     if container is not None and container.items_left is not None:
         return container.items_left / container.items_per_second > growth.seconds_left
-    # It may be a cache that is filling, but a cache rarely takes half of the memory that was free.
+    # Doubtful growth may be a cache that is filling. It counts as a leak once it has taken half of
+    # the memory that was free, which a cache rarely does.
     doubtful = growth.brief or (container is not None and container.trimmed)
     return not doubtful or growth.grown >= series.room
 

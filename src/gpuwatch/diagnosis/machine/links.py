@@ -13,14 +13,14 @@ from gpuwatch.model.kinds import Kind
 from gpuwatch.model.links import LIMITS, Flaw, GpuLinks, LinkFault, Port
 from gpuwatch.model.machine import MachineSettings, MachineState, MachineVerdict, Trouble
 
-_FLAPS, FLAP_WINDOW = 3, 3600.0  # so many downs within so many seconds
+_FLAPS, FLAP_WINDOW = 3, 3600.0  # a port flaps if it goes down this often within these seconds
 _BOOTING = 300.0  # seconds of uptime in which the fabric manager may still be starting
-_REGISTERING = 12  # times `sustained`
-_BUSY = 10  # percent
+_REGISTERING = 12  # the time allowed for registering with the fabric, as a multiple of `sustained`
+_BUSY = 10  # GPU utilisation, in percent
 
 
 class _Rises:
-    """A counter's recent growth. One that wraps or is reset has not grown."""
+    """Tracks a counter's growth within a recent window. A wrap or a reset counts as no growth."""
 
     def __init__(self) -> None:
         self._last: int | None = None
@@ -44,7 +44,7 @@ class _Past:
     port: Port | None = None
     was_up: bool = False
     falls: int = 0  # how often it has gone down, as seen or as its counter says
-    told: int = 0  # how many of those have been reported
+    told: int = 0  # how many of those falls have been reported
     nvlinks: set[int] = field(default_factory=set)  # the NVLinks that have been seen up
     narrowed: bool = False
 
@@ -67,7 +67,7 @@ class _Past:
 class LinkDiagnosis:
     def __init__(self, settings: MachineSettings) -> None:
         self._past: dict[str, _Past] = {}
-        self._unregistered: dict[str, float] = {}  # since when
+        self._unregistered: dict[str, float] = {}  # by GPU, since when it has been unregistered
         self.lasting = Persistence(0.0)
         self.configure(settings)
 
@@ -87,7 +87,8 @@ class LinkDiagnosis:
         ignored = set(self._settings.ignored_links)
         ports = [port for port in state.ports if ignored.isdisjoint((port.name, port.device))]
         gpus = [gpu for gpu in state.gpus if gpu.links and gpu.identity not in ignored]
-        # NVLinks are down during a reset, and for as long as any GPU has MIG on.
+        # NVLinks are down during a reset, and for as long as any GPU has MIG on. That is no fault,
+        # so forget which links were up.
         unread = state.driver_starting or all(gpu.error == NO_READING for gpu in state.gpus)
         resetting = state.driver_released or (not unread and any(g.error for g in state.gpus))
         if resetting or any(gpu.mig_instances for gpu in state.gpus):
@@ -138,8 +139,8 @@ class LinkDiagnosis:
         if not port.up and past.was_up:
             yield LinkFault(Flaw.PORT_DOWN, "critical")
         elif not port.up and port.downs and port.moved_bytes:
-            # The port's counters prove that it was once in use, but it may have been unplugged on
-            # purpose.
+            # The port's counters prove that it was once in use. It may have been unplugged on
+            # purpose, so this is not critical.
             yield LinkFault(Flaw.PORT_DOWN)
         if (falls := past.rise("falls", past.falls, now, FLAP_WINDOW)) >= _FLAPS:
             yield LinkFault(Flaw.PORT_FLAPS, amount=falls)
@@ -155,7 +156,8 @@ class LinkDiagnosis:
         if fallen := past.nvlinks.intersection(links.nvlinks_down):
             yield LinkFault(Flaw.NVLINK_DOWN, "critical", nvlinks=tuple(sorted(fallen)))
         if links.width and links.full_width:
-            # Many healthy GPUs sit in a narrow slot, so only a sign that it could be wider counts.
+            # Many healthy GPUs sit in a narrow slot, so a narrow link is a fault only if its own
+            # past, its slot or a GPU of the same model shows that it could be wider.
             past.best = max(past.best, links.width)
             peers = (g.links.width or 0 for g in others if g.links and g.name == gpu.name)
             possible = links.slot_width or max(peers)

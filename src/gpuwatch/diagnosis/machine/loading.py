@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from gpuwatch.model.machine import MachineState, ProcessUse
 
-_BUSY = 5  # percent of a GPU
-_READING = 64 << 10  # bytes a second
+_BUSY = 5  # the GPU utilisation, in percent, from which a job counts as making steps
+_READING = 64 << 10  # bytes a second, above which a process counts as reading data
 
 
 @dataclass
@@ -20,7 +20,11 @@ class _Past:
 
 
 class Loading:
-    """A job steps when it makes a collective or uses its GPU. It loads only between steps."""
+    """Tracks which processes are loading data or a model.
+
+    A job counts as making steps when it makes a collective or uses its GPU, and can count as
+    loading only while it makes none.
+    """
 
     def __init__(self) -> None:
         self._past: dict[Hashable, _Past] = {}

@@ -155,7 +155,8 @@ def _gap(gpu: Gpu) -> int:
         or any(p.memory_bytes is None for p in gpu.processes)
     ):
         return 0
-    if gpu.vendor != "nvidia" or gpu.holds_page_cache:  # kfd lists compute processes only
+    if gpu.vendor != "nvidia" or gpu.holds_page_cache:
+        # AMD's kfd lists only compute processes, so memory that others hold would look unowned.
         return 0
     gap = (gpu.memory_used_bytes or 0) - sum(p.memory_bytes or 0 for p in gpu.processes)
     allowed = (gpu.memory_total_bytes or 0) * (0.5 if gpu.processes else 0.1)

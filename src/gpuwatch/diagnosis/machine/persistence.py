@@ -4,11 +4,15 @@ from collections.abc import Hashable, Iterable
 
 
 class Persistence:
-    """A sign counts once it has lasted for `after`, and until it has been gone for half as long."""
+    """Filters out brief symptoms.
+
+    A sign counts once it has lasted for `after` seconds, and until it has been gone for half as
+    long.
+    """
 
     def __init__(self, after: float) -> None:
         self.after = after
-        self._spans: dict[Hashable, tuple[float, float]] = {}  # first and last seen
+        self._spans: dict[Hashable, tuple[float, float]] = {}  # when each was first and last seen
 
     def update(self, signs: Iterable[Hashable], now: float) -> set[Hashable]:
         present = set(signs)
@@ -23,7 +27,7 @@ class Persistence:
 
     @property
     def window(self) -> float:
-        """Within this long, a sign that is there has been found to be steady."""
+        """The seconds within which a sign that is present will have been found to be steady."""
         return 1.5 * self.after
 
     @property

@@ -1,8 +1,9 @@
 """Tells a leak from the other ways in which memory grows.
 
-A window is cut into parts, and only each part's lowest value is kept, so a sawtooth is flat. It is
-a leak if every part is higher than the one before (an allocator's steps are few), the growth is
-not slowing (a warm-up's does), and it has passed the highest level before the window.
+A window of time is cut into parts, and only each part's lowest value is kept, which flattens a
+sawtooth. Growth is a leak if every part is higher than the one before (an allocator grows in only a
+few jumps), the growth is not slowing (a warm-up slows), and it has passed the highest level from
+before the window.
 """
 
 from collections import deque
@@ -11,20 +12,23 @@ from statistics import median
 from typing import NamedTuple
 
 PARTS = 8
-# Windows, as multiples of the usual one. A slow leak needs a long one, and a fast leak a short one.
+# The windows' lengths, as multiples of the usual one. A slow leak needs a long window, and a fast
+# leak a short one.
 SCALES = (1, 5, 25, 1 / 3, 1 / 12)
-_RISING = 3  # parts
+_RISING = 3  # how many parts in a row must rise to count as growth that is not yet steady
 _LEAST_GROWTH = 32 << 20
-_HORIZON = 60  # windows. A trend says nothing about a time much further off than this.
+# Growth is ignored if memory would last for more than this many windows, as a trend says nothing
+# about a time so far off.
+_HORIZON = 60
 
 
 class Growth(NamedTuple):
     rate: float  # bytes per second
     seconds_left: float
     window: float  # the seconds over which it was seen
-    lasted: float  # since it began to rise
-    steady: bool  # over a whole window, so that it has the shape of a leak
-    brief: bool  # that window is so short that loading a model can look the same
+    lasted: float  # the seconds since it began to rise
+    steady: bool  # it has risen over a whole window, and so has the shape of a leak
+    brief: bool  # the window is so short that loading a model can look the same
     turnover: float  # the bytes that the process has freed, for each byte that it has kept
 
     @property
@@ -81,7 +85,8 @@ class _Scale:
         rate = _slope(parts)
         if not steady and (rate * lasted < _LEAST_GROWTH / 4 or not self._is_near(room, rate)):
             return None
-        # Only up to the highest part, as a process frees everything on its way out.
+        # Turnover is measured only up to the highest part, as a process frees everything as it
+        # exits.
         top = max(parts, key=lambda part: part.lowest)
         turnover = (top.freed - first.freed) / max(top.lowest - first.lowest, 1)
         return Growth(rate, room / rate, self._window, lasted, steady, self._brief, turnover)
@@ -131,7 +136,8 @@ def _sureness(growth: Growth) -> tuple[bool, bool, float]:
 
 class Trend:
     def __init__(self, window: float, now: float) -> None:
-        warm_at = now + window / 2  # any program grows steadily as it starts
+        # Any program grows steadily as it starts, so the longer windows leave out that time.
+        warm_at = now + window / 2
         self._scales = [
             _Scale(window * scale, now if scale < 1 else warm_at, brief=scale < 1)
             for scale in SCALES
@@ -141,7 +147,10 @@ class Trend:
     def update(
         self, now: float, value: int, room: int, *, freed: int = 0, loading: bool = False
     ) -> Growth | None:
-        """The surest growth in any window. What changes while `loading` is left out."""
+        """Records a reading, and returns the most certain growth that any window shows.
+
+        Changes that happen while `loading` is true are left out.
+        """
         self._loaded += value - self._last if loading and self._last else 0
         self._last = value
         reading = _Part(now, value - self._loaded, freed)
