@@ -1,6 +1,6 @@
-"""How long each rank waits for the others in each step, from when they came to the same calls.
+"""How long each rank waits for the others in each step, from their arrival times at collectives.
 
-The ranks are of one host, so they have one clock.
+The ranks are all on one host, so their times come from the same clock.
 """
 
 from bisect import bisect_left, bisect_right
@@ -19,7 +19,7 @@ class Step(NamedTuple):
 
 
 def since(runs: Sequence[Arrivals], start: float) -> Arrivals:
-    """The calls from `start` on, as one run."""
+    """Joins the runs of calls into one, leaving out the calls before `start`."""
     first = max(0, bisect_left(runs, start, key=lambda run: run.times[0]) - 1)
     times = list(chain.from_iterable(run.times for run in runs[first:]))
     seqs = list(chain.from_iterable(run.seqs for run in runs[first:]))
@@ -38,7 +38,8 @@ def waits_by_step(ranks: Sequence[Arrivals], starts: Sequence[float]) -> list[St
     for index, (times, seqs, beats) in enumerate(ranks):
         for at, seq, (group, _, _, transfer, blocks) in zip(times, seqs, beats, strict=True):
             if not transfer:
-                calls[group, seq].setdefault(index, at)  # a batch's end repeats the last number
+                # The end of a batch repeats the last sequence number, so keep the first arrival.
+                calls[group, seq].setdefault(index, at)
                 if blocks:
                     blocking.add((group, seq))
     size = len(ranks)
@@ -52,7 +53,7 @@ def waits_by_step(ranks: Sequence[Arrivals], starts: Sequence[float]) -> list[St
         totals = blocked[step] if key in blocking else leads[step]
         for index, at in came.items():
             totals[index] += last - at
-        # A host that is more than a step ahead of another has not been waiting for it.
+        # A rank whose CPU is more than a step ahead of another's has not been waiting for it.
         if key not in blocking and last - first < starts[step + 1] - starts[step]:
             spreads[step][key[0]].add(came, first, last)
     return [
@@ -71,7 +72,7 @@ def waits_by_step(ranks: Sequence[Arrivals], starts: Sequence[float]) -> list[St
 
 
 class _Spread:
-    """In one step and group: the most that each rank was behind the first, or before the last."""
+    """In one step and group, each rank's largest gaps from the first and the last arrival."""
 
     def __init__(self, size: int) -> None:
         self.behind, self.ahead = [0] * size, [0] * size
@@ -86,9 +87,9 @@ class _Spread:
 
 
 def _unblocked(spreads: dict[str, _Spread], size: int) -> list[int]:
-    """The waits if calls do not block.
+    """Each rank's wait in one step, from the calls that do not block the CPU.
 
-    Such a call passes a rank's lateness on to the next, so a step pays for it only once.
+    Such a call passes a rank's lateness on to the next call, so a step pays for it only once.
     """
     late = [0] * size
     for spread in spreads.values():

@@ -1,4 +1,4 @@
-"""Where a late rank spends its time, and what its host adds to that."""
+"""Explains a straggler: where it spends its time, and whether its host or GPU slows it down."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from gpuwatch.diagnosis.pace import lateness
 from gpuwatch.model.pace import Basis, Doing, Excess, Profile, RankPace, Slowdown, Straggler
 from gpuwatch.model.stacks import Frame
 
-_SURE = 3.0  # standard errors
+_SURE = 3.0  # the standard errors by which a line must stand out from the peers' profiles
 _CALLERS_MARGIN = 1.15
 _Path = tuple[tuple[Frame, ...], Doing]
 
@@ -22,11 +22,12 @@ def judge(
 ) -> Straggler | None:
     """The first verdict that the evidence supports.
 
-    `hidden_waits` are waits that no recorder entry on this host shows.
+    `hidden_waits` says that the job has waits that no recorder entry on this host shows.
     """
     sampled = lateness.by_samples(ranks)
     if by_arrival and sampled and by_arrival.culprits[:1] == sampled.culprits[:1]:
-        # A host that waits for its GPU several times a step loses more than its arrivals show.
+        # A rank that waits for its GPU several times a step loses more than its arrival times show,
+        # so a much higher figure from the sampled stacks is preferred.
         more = sampled.lost_share > 1.5 * by_arrival.lost_share + 0.05
         by_arrival = sampled if more else by_arrival
     found = (by_arrival, lateness.by_timings(ranks), lateness.by_clocks(ranks), sampled)
@@ -40,7 +41,7 @@ def _stands(verdict: Straggler, *, hidden_waits: bool) -> bool:
         return True
     if late is None:
         return not hidden_waits
-    # A host is late at no cost while its GPU still has work queued.
+    # Lateness on the CPU costs nothing while the rank's GPU still has work queued.
     starved = late.gpu_busy is None or late.gpu_busy < 1 - verdict.lost_share / 3
     if not starved and verdict.slowdown is not Slowdown.GPU:
         return False
@@ -61,7 +62,7 @@ def _explained(verdict: Straggler) -> Straggler:
     def more(share: Callable[[Profile], float]) -> float:
         return share(late.profile) - median(map(share, peers)) if late.profile and peers else 0.0
 
-    # Time without a core includes time over the quota, so the quota is asked first.
+    # Time without a core includes time throttled by the quota, so the quota is checked first.
     signs = {
         Slowdown.QUOTA: more(lambda profile: profile.throttled),
         Slowdown.CORES: more(lambda profile: profile.queued),
@@ -86,9 +87,10 @@ def _paths(profiles: Sequence[Profile]) -> tuple[Counter[_Path], int]:
 
 
 def _excess(late: Profile, peers: Sequence[Profile]) -> Excess | None:
-    """Where the late rank spends time that the others don't: the function that stands out most
-    surely, at its costliest line. A helper that all ranks use stands out less than a caller that
-    only this rank has.
+    """The line at which the late rank spends time that its peers don't.
+
+    This is the costliest line of the function that stands out with most statistical certainty. A
+    helper that all ranks use stands out less than a caller that only this rank has.
     """
     (own, size), (theirs, their_size) = _paths([late]), _paths(peers)
 
@@ -101,7 +103,7 @@ def _excess(late: Profile, peers: Sequence[Profile]) -> Excess | None:
         error = math.sqrt(abs(pooled * (1 - pooled)) * (1 / size + 1 / their_size)) or math.inf
         return (a / size - b / their_size) / error, a / size, b / their_size
 
-    # Innermost first, so that a caller has to stand out more than what it calls.
+    # Frames are tried innermost first, so a caller has to stand out more than its callee to win.
     best: tuple[float, Excess | None] = _SURE, None
     frames = {(depth, frame) for path, _ in own for depth, frame in enumerate(path)}
     for depth, frame in sorted(frames, key=lambda pair: (pair[0], str(pair[1]))):

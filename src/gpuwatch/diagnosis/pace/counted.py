@@ -7,9 +7,10 @@ from itertools import pairwise
 from gpuwatch.model.pace import Pace
 from gpuwatch.model.samples import BACKWARD_PASSES, Counted
 
-_WINDOW, _LEAST_LOOKS = 4, 8  # times stall_after, and readings
+# The window's length as a multiple of stall_after, and the fewest readings that are kept.
+_WINDOW, _LEAST_LOOKS = 4, 8
 _SLOWER = 1.2
-_CHART = 60  # points
+_CHART = 60  # the most points in the chart of step times
 _Series = Sequence[tuple[float, int]]
 
 
@@ -27,8 +28,8 @@ def step_time(readings: Sequence[Counted]) -> float | None:
     for name in sorted(series, key=lambda name: "step" not in name):
         own = series[name]
         falls = sum(b < a for (_, a), (_, b) in pairwise(own))
-        # The counter of a helper's loop is seen only now and then, or keeps starting again, so it
-        # is passed over.
+        # A counter that is seen only now and then, or keeps starting again, belongs to a helper's
+        # loop and is passed over.
         steady = len(own) >= 0.8 * len(readings) and falls <= (0 if backward else len(own) // 8)
         seconds = _seconds_per_count(own) if steady else None
         if seconds and (not backward or ("step" in name and seconds > 0.9 * backward)):
@@ -60,7 +61,7 @@ class CountedPace:
         self.pace = Pace()
         self._readings: deque[Counted] = deque()
         self._recent: deque[float] = deque(maxlen=3)
-        self._best: float | None = None  # the shortest step that has lasted
+        self._best: float | None = None  # the shortest step time that has held for three estimates
         self._chart: list[float] = []
         self._every, self._judged, self._due = 1, 0, 0.0
 

@@ -14,14 +14,15 @@ from gpuwatch.diagnosis.pace.steps import Steps, find_steps
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.pace import THIRDS, Pace, Profile, RankPace, Straggler
 
-WINDOW = 2  # times stall_after
-_MOST_CALLS = 8000  # of all ranks, that are compared at a time
+WINDOW = 2  # the time over which ranks are compared, as a multiple of stall_after
+_MOST_CALLS = 8000  # the most calls that are compared at a time, over all ranks
 _BINS = 24  # periods that stand in for steps where the calls have no pattern
 _SLOWER, _CHANGED = 1.2, 1.07
-_CHART = 60  # points
-# Times stall_after between samplings: when all is well, and while there is a straggler.
+_CHART = 60  # the most points in the chart of step times
+# The pause between samplings of stacks, as a multiple of stall_after: when all is well, and while
+# there is a straggler.
 _RESAMPLE, _RECHECK = 30, 12
-_BUSY = 50  # percent
+_BUSY = 50  # the utilisation, in percent, from which a GPU's clock is compared
 
 
 class _Reading(NamedTuple):
@@ -47,15 +48,17 @@ class PaceHistory:
         self._readings: dict[int, deque[_Reading]] = {}
         self._profiles: Mapping[int, Profile] = {}
         self._sampled: tuple[float, float | None, frozenset[int]] = -math.inf, None, frozenset()
-        self._late: tuple[frozenset[int] | None, float] = None, 0.0  # who, and since when
+        # The pids of the late ranks, and since when they have been late.
+        self._late: tuple[frozenset[int] | None, float] = None, 0.0
         self._transfers = self._hidden = False
-        self._best: dict[object, float] = {}  # the shortest step that has lasted, by pattern
+        # For each pattern of calls, the shortest step time that has held for several estimates.
+        self._best: dict[object, float] = {}
         self._recent: deque[float] = deque(maxlen=THIRDS)
         self._chart: list[float] = []
         self._chart_pause, self._charted_at, self._even_at = 0.0, -math.inf, -math.inf
 
     def note(self, job: JobState, now: float, stall_after: float) -> None:
-        """Records, on every tick, the readings that an occasional look would miss."""
+        """Records GPU readings and any send or receive. Called every tick, so as to miss none."""
         for rank in job.ranks:
             self._transfers |= rank.call is not None and rank.call.kind == "p2p"
             if (gpu := rank.gpu) is not None or rank.gpu_seconds is not None:
@@ -79,9 +82,9 @@ class PaceHistory:
         return bool(step and present and max(step / present, present / step) > factor)
 
     def order(self, job: JobState, now: float, stall_after: float) -> Order | None:
-        """The ranks whose stacks should be sampled now.
+        """The ranks whose stacks should be sampled now, or None if no sampling is due.
 
-        Stacks explain a suspect, and find waits that arrival times can't show.
+        Stacks show why a suspect is late, and reveal waits that arrival times can't show.
         """
         (at, step, suspects), present = self._sampled, self.pace.step_seconds
         changed = self.differs_from(step)
@@ -112,21 +115,25 @@ class PaceHistory:
         ranks = [self._of_rank(index, rank, steps) for index, rank in enumerate(job.ranks)]
         threshold = lateness.EASED if self.straggler else lateness.COSTLY
         watched = sum(step.seconds for step in steps)
-        # A pipeline's stages come to a collective at different times by design.
+        # A pipeline's stages reach a collective at different times by design, so arrival times are
+        # not judged in a job that makes transfers.
         seen = late = None if self._transfers else lateness.by_arrivals(steps, ranks, threshold)
         blamed = frozenset(rank.pid for rank in late.culprits) if late else None
         if blamed != self._late[0]:
             self._late = blamed, now - watched
-        # A quick job's window is short, so there lateness has to be seen again and again.
+        # A fast job's steps cover only a short time, so the same ranks must stay late over several
+        # updates before they are blamed.
         if now - self._late[1] < 0.75 * WINDOW * stall_after and self.straggler is None:
             late = None
         self.suspects = frozenset(rank.pid for rank in late.culprits) if late else frozenset()
         if not self.suspects <= self._sampled[2] and self.straggler is None:
-            late = None  # it is named once its line is known
+            late = None  # a suspect is not reported until its stacks have been sampled
         verdict = causes.judge(late, ranks, hidden_waits=self._hidden)
         if verdict and steps and not (seen or self._hidden or _on_gpus(job)):
             verdict = None  # every wait shows in the arrivals, and they show no late rank
-        elif verdict and seen and not late:  # once other evidence agrees, arrivals give the figure
+        elif verdict and seen and not late:
+            # Other evidence shows a straggler too, so use the arrival times, which measure the loss
+            # best.
             verdict = causes.judge(seen, ranks, hidden_waits=self._hidden)
         if verdict and self.straggler is None:
             self.since = self._late[1] if late else now
@@ -139,7 +146,8 @@ class PaceHistory:
         runs, known = job.ranks[0].arrivals, self.pace.step_seconds
         reach = max(WINDOW * stall_after, 3 * lateness.LEAST_STEPS * known) if known else math.inf
         had_steps = now - self._even_at < _RESAMPLE * stall_after
-        for span in dict.fromkeys((reach, math.inf)):  # steps that have grown need a longer look
+        # If the recent calls show no steps, the steps may have grown longer, so try all the calls.
+        for span in dict.fromkeys((reach, math.inf)):
             times, _, beats = arrivals.since(runs, runs[-1].times[-1] - span * 1e9)
             self._transfers |= any(beat.transfer for beat in set(beats))
             if found := find_steps(times, beats, had_steps=had_steps):
@@ -241,7 +249,7 @@ def _with_gpu(pace: RankPace, rank: RankState, readings: Sequence[_Reading]) -> 
         pace = replace(pace, in_collectives=tuple(round(min(1.0, share), 3) for share in spent))
     if (gpu := rank.gpu) is None or any(reading.busy is None for reading in readings):
         return pace
-    # A GPU that rests lowers its clock, so only those at work compare.
+    # An idle GPU lowers its clock, so only readings taken while it is busy are compared.
     clocks = [[r.clock for r in part if r.clock and (r.busy or 0) >= _BUSY] for part in parts]
     return replace(
         pace,

@@ -10,13 +10,17 @@ from msgspec.structs import replace
 from gpuwatch.diagnosis.pace.arrivals import Step
 from gpuwatch.model.pace import THIRDS, Basis, RankPace, Straggler
 
-COSTLY, EASED = 0.07, 0.045  # shares of the time, at which a straggler is raised and ends
+# The share of its time that a job must lose for a straggler to be reported, and the share below
+# which the report ends.
+COSTLY, EASED = 0.07, 0.045
 LEAST_STEPS = 9
-# A straggler is late in this share of the steps; a checkpoint or a log line is in far fewer.
+# A straggler is late in at least this share of the steps. A rank that only writes checkpoints or
+# log lines is late in far fewer.
 _OFTEN = 0.4
 _LEAST_STEPS_TO_MOVE = 21
-# The limits for lateness that moves from rank to rank: the latest rank's lead over all others, and
-# over the median. A jitter of 20% either way stays below both, whatever the number of ranks.
+# The limits for lateness that moves from rank to rank, as shares of the time: how far each step's
+# latest rank is behind the next latest, and behind the median. A jitter of 20% either way stays
+# below both, whatever the number of ranks.
 _SPIKES, _SCATTER = 0.15, 0.2
 _SURE = 3.5  # standard errors
 _SLOW_CLOCK = 0.88
@@ -27,7 +31,7 @@ def thirds(steps: Sequence[Step]) -> list[Sequence[Step]]:
 
 
 def usual(steps: Sequence[Step]) -> list[Step]:
-    """The steps, without those that hold a checkpoint or an evaluation."""
+    """The steps, without the unusually long ones, such as those with a checkpoint or evaluation."""
     limit = 3 * median(step.seconds for step in steps)
     return [step for step in steps if step.seconds <= limit]
 
@@ -62,7 +66,7 @@ def by_arrivals(
     if not late or 2 * len(late) > len(ranks):
         return _moving(steps, ranks, threshold / COSTLY)
     recent = [*parts[-2], *parts[-1]]
-    # What the job would gain if they were no later than the next latest.
+    # The time that the job would gain if the late ranks were no later than the next latest rank.
     gains = (
         min(wait for index, wait in enumerate(waits) if index not in late) - min(waits)
         for _, waits, _ in recent
@@ -87,10 +91,11 @@ def _moving(steps: Sequence[Step], ranks: Sequence[RankPace], ease: float) -> St
 
 
 def _moving_loss(steps: Sequence[Step]) -> tuple[float, float]:
-    """The loss to lateness that moves among the ranks.
+    """The share of time lost to lateness that moves among the ranks, measured in two ways.
 
-    The rank that is most often latest counts no more than the next, so that rank 0's checkpoints
-    add nothing.
+    The first compares each step's latest rank with the next latest, and the second with the median.
+    No rank counts for more than twice as much as the next, so that rank 0's checkpoints alone don't
+    make up the loss.
     """
     spikes: Counter[int] = Counter()
     scatter: Counter[int] = Counter()
@@ -134,8 +139,9 @@ def _by_shares(
 
 
 def by_samples(ranks: Sequence[RankPace]) -> Straggler | None:
-    """Judges by sampled stacks, for waits that leave no entry or whose other side is on another
-    host.
+    """Finds a straggler from sampled stacks.
+
+    This covers waits that leave no recorder entry, and waits for a rank on another host.
     """
     sampled = [(rank, rank.profile) for rank in ranks if rank.profile and rank.profile.samples]
     shares = [profile.waiting for _, profile in sampled]
@@ -148,7 +154,8 @@ def by_samples(ranks: Sequence[RankPace]) -> Straggler | None:
     verdict = _by_shares(Basis.SAMPLES, [rank for rank, _ in sampled], shares, least)
     if verdict is None or verdict.culprits[0].lead_share is None:
         return verdict
-    # Where the samples bear out that every call held its host, arrivals give a finer figure.
+    # If the samples agree with the loss that arrival times give when every call is taken to block,
+    # use the figure from the arrival times, which is more precise.
     exact = max(rank.lead_share or 0.0 for rank in verdict.others) - verdict.culprits[0].lead_share
     if abs(exact - verdict.lost_share) < 0.35 * exact < 0.35:
         verdict = replace(verdict, lost_share=exact)
@@ -186,7 +193,7 @@ def by_timings(ranks: Sequence[RankPace]) -> Straggler | None:
 def by_clocks(ranks: Sequence[RankPace]) -> Straggler | None:
     """Judges by the GPUs' clocks.
 
-    The loss is an upper bound, as some work is bound by memory instead.
+    The loss is an upper bound, as some work is limited by memory speed and not by the clock.
     """
     busy = [rank for rank in ranks if len(rank.clocks) == THIRDS]
     if len(busy) < 2 or len({rank.gpu_model for rank in busy}) > 1:

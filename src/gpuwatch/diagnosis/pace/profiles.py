@@ -1,4 +1,4 @@
-"""A rank's sampled stacks, as they are compared with its peers'."""
+"""Condenses a rank's sampled stacks into a profile that can be compared with its peers'."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ from gpuwatch.model.pace import THIRDS, Doing, Place, Profile
 from gpuwatch.model.samples import Call, Recording, Sample, Thread
 from gpuwatch.model.stacks import Frame, is_user_frame, user_frame
 
-_OWN_FRAMES, _PLACES = 4, 24  # kept of a stack, and of a rank
+_OWN_FRAMES, _PLACES = 4, 24  # the most frames kept per stack, and distinct stacks per rank
 
 
 def profile_of(recording: Recording) -> Profile:

@@ -10,9 +10,13 @@ from gpuwatch.model.pace import Beat
 
 _LEAST_STEPS = 4
 _REGULAR = 0.7  # at least this share of the steps must have the same number of calls
-_MINOR = 0.02  # calls with less than this share of the data only log, agree on a flag or save
-_UNEVEN = 2.5  # the upper quartile of the steps' times, over the lower
-_PAUSE, _MOSTLY_PAUSES = 5, 0.75  # times the median gap; the share of all time
+# Calls with less than this share of the data are ignored, as they only log, agree on a flag or
+# save.
+_MINOR = 0.02
+_UNEVEN = 2.5  # the highest ratio of upper to lower quartile at which step times count as even
+# A gap between calls is a pause if it is over this many times the median gap. Pauses mark the steps
+# only if they make up this share of all the time.
+_PAUSE, _MOSTLY_PAUSES = 5, 0.75
 
 
 class Steps(NamedTuple):
@@ -28,10 +32,11 @@ class Steps(NamedTuple):
 def find_steps(
     times: Sequence[float], beats: Sequence[Beat], *, had_steps: bool = False
 ) -> Steps | None:
-    """A step begins at the rarest pair of calls that comes round regularly.
+    """Splits a rank's calls into steps. None if they have no regular pattern.
 
-    With gradient accumulation that is the optimiser's step, and not a microbatch. Steps must be
-    about as long as each other, unless the job `had_steps` and so has only changed its pace.
+    A step begins at the rarest pair of calls that recurs regularly. With gradient accumulation that
+    is the optimiser's step, and not a microbatch. Steps must be about as long as each other, unless
+    the job `had_steps` and so has only changed its pace.
     """
     counts = Counter(beats)
     data = {beat: n * beat.elements for beat, n in counts.items()}
@@ -40,7 +45,7 @@ def find_steps(
         by_operation[beat.group, beat.name] += elements
     least = _MINOR * sum(data.values())
     exact = {beat: number for number, beat in enumerate(counts) if data[beat] >= least}
-    # Sizes can follow the batch, so the second try leaves them out.
+    # Tensor sizes can vary with the batch, so the second attempt ignores them.
     coarse = {b: hash((b.group, b.name)) for b in counts if by_operation[b.group, b.name] >= least}
     for tokens in (exact, coarse):
         kept = [(at, tokens[beat]) for at, beat in zip(times, beats, strict=True) if beat in tokens]
@@ -60,7 +65,7 @@ def _starts(calls: Sequence[tuple[float, int]]) -> list[float]:
     if len(places) == 1:
         return _bursts([at for at, _ in calls])
     regular = (found for found in places.values() if _is_regular(found, len(calls)))
-    # Of pairs that are as rare, the one after the longest pause is where a step really begins.
+    # Among equally rare pairs, the one after the longest pause is where a step really begins.
     best = max(
         regular,
         key=lambda found: (
