@@ -1,4 +1,7 @@
-"""Whether a job went on after a line of its log. Only work shows that; words don't."""
+"""Decides whether a job went on after a given line of its log.
+
+Only signs of work, such as steps and progress bars, show that. Other output does not.
+"""
 
 import bisect
 import functools
@@ -7,9 +10,10 @@ from collections.abc import Sequence
 
 from gpuwatch.model.logs import Landmark, Log, Mark
 
-_BUFFERED = 2000  # lines that a pipe may hold back, and print after the error that ended them
+# The most lines that a pipe's buffer may hold back, and print after the error that ended the job.
+_BUFFERED = 2000
 _SURE = 3  # so many signs of work leave no doubt that the job went on
-_LONG_BAR = 50  # steps
+_LONG_BAR = 50  # the fewest steps by which an unfinished progress bar must advance to count as new
 _SHAPE = 16  # lines that share so many first characters are taken to come from one loop
 _NUMBERS = re.compile(r"[\d\s.]+")
 
@@ -24,24 +28,23 @@ class Life:
         self._worked_until = functools.cache(self._last_work)
 
     def went_on(self, line: int, rank: int | None = None) -> bool:
-        """Whether the job worked after that line.
+        """Whether the job, or the given rank, worked after that line.
 
-        It takes two turns of one loop, as another process can still get one more line out.
+        This needs two iterations of one loop, as another process may still print one more line
+        after a failure.
         """
         nameless = rank is None or self._ranks <= {None}
         return self._worked_until(None if nameless else rank) > line
 
     def stepped_after(self, line: int) -> bool:
-        """Whether a loop made one more turn after that line.
+        """Whether a loop made at least one more iteration after that line.
 
-        That is enough after an error that something has caught.
+        One iteration is enough to show that the job survived an error that was caught.
         """
         return self._last_turn > line
 
     def surely_went_on(self, line: int) -> bool:
-        """Whether the job worked after that line, in lines that can't be older output from a
-        buffer.
-        """
+        """Whether the job worked after that line, ruling out older output flushed from a buffer."""
         later = self._work[bisect.bisect(self._lines, line) :]
         flushed = [mark for mark in later if mark.flushed]
         return self.went_on(line) and (
@@ -61,7 +64,7 @@ class Life:
         return any(map(is_complete, self._work[-1:]))
 
     def _last_work(self, rank: int | None) -> int:
-        """The last line from which on the job, or that rank, is seen to work."""
+        """The line where the last proof of work by the job, or that rank, begins. 0 if none."""
         own = [mark for mark in self._work if rank is None or mark.rank in (None, rank)]
         return max(_last_loop(own)[0], _last_new_bar(own))
 
@@ -71,10 +74,11 @@ def is_complete(mark: Mark) -> bool:
 
 
 def _last_loop(work: Sequence[Mark]) -> tuple[int, int]:
-    """The lines of the last turns that show a loop: the first of them, and the last."""
+    """The first and last line of the latest iterations that prove a loop, or (0, 0) if none do."""
     turns: dict[object, dict[object, int]] = {}
     for mark in reversed(work):
-        # Each process that dies draws its bar once more, and they may differ by a step.
+        # A progress bar needs more iterations as proof, since each process that dies draws its bar
+        # once more, and those bars may differ by a step.
         is_bar = mark.what is Landmark.BAR
         loop = mark.total if is_bar else _NUMBERS.sub("", mark.text)[:_SHAPE].partition(":")[0]
         turn = mark.number if is_bar else mark.line if mark.number is None else mark.text

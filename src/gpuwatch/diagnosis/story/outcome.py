@@ -1,4 +1,4 @@
-"""How a run ended that shows no failure, and how far any run had come."""
+"""Says how a run with no failure ended, and how far any run got."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -6,17 +6,17 @@ from enum import Enum, auto
 from gpuwatch.diagnosis.story.life import is_complete
 from gpuwatch.model.logs import Landmark, Log, Mark
 
-_READY = ("startup", "fired")  # the landmarks by which a server says that it is ready
+_READY = ("startup", "fired")  # how a server's "done" landmark begins if it only means ready
 _ALIVE = (Landmark.WORK, Landmark.BAR, Landmark.DONE, Landmark.SETUP, Landmark.LIFE)
 
 
 class Outcome(Enum):
     FINISHED = auto()
     AT_ITS_LAST_STEP = auto()
-    GOING = auto()  # as far as its log goes
+    GOING = auto()  # still running at the end of its log
     CANCELLED = auto()
     SHUT_DOWN = auto()
-    BLANK = auto()  # it shows neither work nor an end
+    BLANK = auto()  # the log shows neither work nor an end
     WEB_PAGE = auto()
     DUMP = auto()
 
@@ -49,7 +49,7 @@ def _work(log: Log) -> list[Mark]:
 
 
 def reached(logs: Sequence[Log]) -> Mark | None:
-    """The last line that counts the job's steps or, where none does, that gives the time."""
+    """The last landmark that counts the job's steps or, failing that, the last with a timestamp."""
     found = [mark for log in logs for mark in _work(log)[-50:] if mark.number is not None]
     found = found or [mark for log in logs for mark in log.marks if mark.clock]
     return max(reversed(found), key=lambda mark: mark.clock, default=None)

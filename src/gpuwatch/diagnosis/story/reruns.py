@@ -1,4 +1,7 @@
-"""Failures that one run can't both have had, in a log that shows no start between them."""
+"""Finds where a job was rerun, in a log that has no line to mark the new start.
+
+The evidence is two failures that can't both belong to one run.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -14,12 +17,12 @@ def starts_of_reruns(log: Log) -> set[int]:
 
 
 def _after_a_launcher(log: Log) -> Iterator[int]:
-    """Reruns that follow torchrun's report.
+    """Yields the first line of each rerun that a repeated report by torchrun shows.
 
-    A node's torchrun reports its first failure once and then ends, so a second report is a new
-    run's.
+    A node's torchrun reports its first failure once and then ends, so a second report belongs to a
+    new run.
     """
-    ended_at: dict[int, int] = {}  # by the node's first rank
+    ended_at: dict[int, int] = {}  # the last line of each node's report, by the node's first rank
     speaking: int | None = None
     for sign in sorted(filter(signs.ends_a_process, log.signs), key=lambda each: each.line):
         if (node := _node_of(sign)) is not None:
@@ -40,9 +43,9 @@ def _node_of(sign: Sign) -> int | None:
 
 
 def _of_one_script(log: Log) -> Iterator[int]:
-    """Reruns that tracebacks show.
+    """Yields the first line of each rerun that two different fatal tracebacks show.
 
-    One process dies only once, and all ranks of one run have the same source.
+    One process dies only once, and all ranks of one run have the same source code.
     """
     fatal = [
         each

@@ -1,4 +1,4 @@
-"""Cuts a log into its runs, as left by a requeue, by `>>` or by nohup."""
+"""Splits a log into its runs. A requeue, `>>` or nohup can leave several runs in one file."""
 
 import bisect
 import functools
@@ -17,17 +17,18 @@ from gpuwatch.model.logs import Exit, Landmark, Log, Raised, Sign
 _STOPS = (Landmark.SIGNALLED, Landmark.CANCELLED, Landmark.SHUTDOWN)
 _GRACE = 200  # lines that a job may still print once its scheduler has begun to end it
 _MOST_CUTS = 200
-_HABIT = 2  # after so many runs, the log is known to be appended to
+_HABIT = 2  # after more runs than this, the log is known to be appended to
 _LINE = attrgetter("line")
 
 
 class Run(NamedTuple):
     log: Log
-    guessed: bool = False  # nothing but work after a process's end shows that a new one began
+    # True if the only evidence of this run's start is that work follows the end of a process.
+    guessed: bool = False
 
 
 def runs_of(log: Log) -> list[Run]:
-    """The earliest first. There is always one."""
+    """Splits the log into its runs, the earliest first. There is always at least one."""
     if not (cuts := _cuts(log)):
         return [Run(log)]
     whole = replace(log, signs=sorted(log.signs, key=_LINE))
@@ -35,7 +36,8 @@ def runs_of(log: Log) -> list[Run]:
     parts = [_Part(_between(whole, first, end)) for first, end in bounds]
     starts, earlier = {log.first_line: False}, parts[:1]
     for (line, what), part in zip(cuts.items(), parts[1:], strict=True):
-        # Once a log is known to be appended to, its opening is enough to show each further run.
+        # Once a log is known to be appended to, a repeat of its opening lines is enough to show a
+        # new run.
         habitual = what is Landmark.REPEAT and len(starts) > _HABIT and not part.only_relays
         if (
             what is Landmark.START
@@ -55,11 +57,14 @@ def _cuts(log: Log) -> dict[int, Landmark]:
     prefaces = [mark.line for mark in log.marked(Landmark.PREFACE)]
     ends = [sign.last_line for sign in log.signs if signs.ends_a_process(sign)]
     ends = sorted([*ends, *(mark.line for mark in log.marked(*_STOPS))])
-    found: dict[int, tuple[int, Landmark]] = {}  # by how many endings come before it
+    # The candidates, keyed by how many endings precede them, so that each ending gets one. An
+    # explicit start is also kept under minus its line number, so that none is lost.
+    found: dict[int, tuple[int, Landmark]] = {}
     for what in (Landmark.START, Landmark.REPEAT, Landmark.WORK, Landmark.BAR):
         for mark in log.marked(what):
             count = bisect.bisect_left(ends, mark.line)
-            # LSF's report stands below its job's output, unless it says otherwise.
+            # LSF's report, which begins with "Sender", comes after its job's output. So it marks a
+            # start only in a log that says that the output follows the report.
             if what is Landmark.START and (prefaces or not mark.text.startswith("Sender")):
                 found[-mark.line] = found[count] = mark.line, what
             elif what is not Landmark.START and count and not prefaces:
@@ -104,9 +109,9 @@ class _Part:
 
     @property
     def others_work_on(self) -> bool:
-        """Whether others work on after a process has ended.
+        """Whether other processes go on working after one has ended.
 
-        Then several processes share the log, and each prints the same opening lines.
+        If so, several processes share the log, and each prints the same opening lines.
         """
         ended = self.endings[-1].last_line if self.endings else self.log.lines
         return not (self.is_over or self.is_stopped) and self.life.surely_went_on(ended)
@@ -121,9 +126,10 @@ class _Part:
 
 
 def _is_a_new_run(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> bool:
-    """Whether a new run begins here.
+    """Whether `later` begins a new run, after the `earlier` parts of the current run.
 
-    What follows a process's end may also be its buffered output, or a slower peer's.
+    Output that follows a process's end may instead be its own buffered output, or a slower peer's.
+    `opens_alike` says that `later` begins by repeating the log's opening lines.
     """
     last = next((part for part in reversed(earlier) if part.endings or part.is_stopped), None)
     if last is None:
@@ -136,7 +142,8 @@ def _is_a_new_run(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> 
     if later.only_relays:
         return later.surely_works
     if opens_alike and closed:
-        # A node that comes late to a start that has failed prints those lines too, and then fails.
+        # A node that joins a failed start late also prints the opening lines, and then fails. That
+        # alone is not a new run.
         return later.works or last.works or bool(later.causes) or not later.endings
     if not opens_alike and (not later.works or _lost_a_task(last.endings)):
         return False
@@ -149,8 +156,9 @@ def _is_a_new_run(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> 
 
 
 def _fails_anew(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> bool:
-    """Whether this is a new run's failure, and not one more rank of the same run or a crash on the
-    way out.
+    """Whether `later` shows a new run's failure.
+
+    The failure of one more rank of the same run, or a crash during its exit, does not count.
     """
     ranks = set[int]().union(*(part.ranks for part in earlier))
     if ranks and ranks.isdisjoint(later.ranks):
@@ -169,6 +177,9 @@ def _is_relayed(sign: Sign) -> bool:
 
 
 def _lost_a_task(endings: Sequence[Sign]) -> bool:
-    """Whether srun has lost a task. It lets the others run on, so their work shows no new run."""
+    """Whether srun reports the end of some tasks, but not of task 0.
+
+    srun lets the remaining tasks run on, so their work does not show a new run.
+    """
     tasks = {sign.task for sign in endings if isinstance(sign, Exit) and sign.form == "srun"}
     return bool(tasks) and 0 not in tasks

@@ -1,4 +1,4 @@
-"""What kind of ending a sign in a log tells of, before anything around it is considered."""
+"""Classifies a single sign in a log, without regard to the lines around it."""
 
 import signal
 
@@ -21,25 +21,21 @@ def ends_a_process(sign: Sign) -> bool:
 
 
 def ends_the_job(sign: Sign) -> bool:
-    """Whether the scheduler ended the job or reports on it, so that none of its output can come
-    later.
-    """
+    """Whether the sign is the scheduler ending or reporting on the job, so no output can follow."""
     if isinstance(sign, Noted):
         return ends_a_process(sign) and sign.known.kind in (Kind.KILLED, Kind.HOST_OOM)
     return isinstance(sign, Exit) and sign.form in ("slurm", "scheduler") and not sign.out_of_memory
 
 
 def explains_itself(sign: Sign) -> bool:
-    """Whether it is a limit on time or memory, which needs no earlier error to explain it."""
+    """Whether the sign shows a time or memory limit, which needs no earlier error to explain it."""
     if isinstance(sign, Exit):
         return sign.out_of_memory or sign.form == "slurm"
     return ends_the_job(sign)
 
 
 def is_a_cause(sign: Sign) -> bool:
-    """Whether it is a failure in itself, and not something that another process's end would lead
-    to.
-    """
+    """Whether the sign is a failure in itself, and not a consequence of another process's end."""
     if not ends_a_process(sign) or isinstance(sign, Watchdog):
         return False
     if isinstance(sign, Exit):
@@ -51,7 +47,7 @@ def is_a_cause(sign: Sign) -> bool:
 
 
 def ends_a_wait(sign: Sign) -> bool:
-    """A timeout, a limit on time, or the news that a helper has gone."""
+    """Whether the sign is a timeout, a time limit, or a report that a helper process has gone."""
     if isinstance(sign, Raised):
         role, by_launcher = role_of(sign.error, sign.message), sign.error.startswith("torch.")
         gave_up = sign.error.endswith(("Empty", "TimeoutError"))
@@ -75,8 +71,6 @@ def is_of_a_thread(raised: Raised) -> bool:
 
 
 def is_a_farewell(raised: Raised) -> bool:
-    """Whether it is a library's thread losing its connection, as often happens while a job shuts
-    down.
-    """
+    """Whether a library's thread lost its connection, as often happens while a job shuts down."""
     lost = raised.error in ("BrokenPipeError", "ConnectionResetError", "EOFError")
     return lost and is_of_a_thread(raised) and not any(map(is_user_frame, raised.frames))

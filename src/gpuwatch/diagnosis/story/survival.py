@@ -1,4 +1,4 @@
-"""Takes out of a run the errors that it lived through. What is left led to its end."""
+"""Removes the errors that a run survived, which leaves those that led to its end."""
 
 import bisect
 import signal
@@ -23,10 +23,11 @@ from gpuwatch.model.logs import (
 from gpuwatch.model.messages import GPU_TROUBLE, role_of
 
 _Standing = Literal["stands", "doubtful", "survived"]
-_OTHER_OUTPUT = 3  # lines. With more between two errors, the program did other things.
-_TALKS_ON = 8  # more lines than this after an error are no mere epilogue, so the program went on
-_LONG_SETUP = 10  # warnings of a wait, which vLLM gives once a minute
-_RECENT = 64  # signs
+_OTHER_OUTPUT = 3  # with more lines than this between two errors, the program did other things
+_TALKS_ON = 8  # with more lines than this after an error, the program is taken to have gone on
+# After this many warnings of a wait, which vLLM gives once a minute, set-up no longer excuses it.
+_LONG_SETUP = 10
+_RECENT = 64  # how many of the latest signs are searched
 
 
 def what_led_to_the_end(run: Log) -> Log:
@@ -88,7 +89,8 @@ class _Story:
                 return "survived"
             if life.surely_went_on(end):  # that work may be another process's
                 return "doubtful" if life.worked_before(raised.line) else "survived"
-            # Python writes a traceback at once, and a piped stdout only as it exits.
+            # The work after the traceback may be older output, as Python writes a traceback at once
+            # but flushes a piped stdout only as it exits.
             return "doubtful" if finished or self._recurs(raised) else "stands"
         # A program may say that it has finished on its way out, and fail all the same.
         ends_well = finished and not any(line > end for line in self._ends[-1:])
@@ -101,10 +103,10 @@ class _Story:
         return "doubtful" if handled or finished or early else "stands"
 
     def _of_a_thread(self, raised: Raised, finished: bool) -> _Standing:
-        """Judges a thread's exception.
+        """Judges whether the job survived an exception in a thread.
 
-        Its process lives on, so it can only be the cause of a wait that the thread should have
-        ended.
+        The thread's process lives on, so the exception stands as a cause only if a timeout or the
+        like follows: something then waited in vain for that thread.
         """
         later = (sign for sign in self.run.signs[-_RECENT:] if sign.line > raised.end)
         if any(map(signs.ends_a_wait, later)):
@@ -113,7 +115,7 @@ class _Story:
         return "survived" if moved_on else "doubtful"
 
     def _is_start_up_noise(self, raised: Raised, goes_on: bool) -> bool:
-        """An error from before the work began, in a run that went on to end in another way."""
+        """Whether the error came before work began, in a run that went on to end in another way."""
         if GPU_TROUBLE.search(raised.message) or role_of(raised.error, raised.message) != "own":
             return False
         probe, end = signs.is_a_probe(raised), raised.last_line
@@ -130,14 +132,15 @@ class _Story:
         return early and apart and ends_otherwise and not signs.ends_a_process(raised)
 
     def _recurs(self, raised: Raised) -> bool:
-        """Whether the same error comes again and again, as when a script catches and prints it in a
-        loop.
-        """
+        """Whether the same error recurs, as when a script catches and prints it in a loop."""
         alike = (sign for sign in self.run.signs[-_RECENT:] if sign.frames == raised.frames)
         return any(abs(sign.line - raised.line) > raised.end - raised.line + 2 for sign in alike)
 
     def _waits_for_setup(self, sign: Sign) -> bool:
-        """A server warns of a wait while another of its processes loads or compiles the model."""
+        """Whether the sign is only a server's warning of a wait during set-up.
+
+        A server gives such warnings while another of its processes loads or compiles the model.
+        """
         marks = self.run.marked(Landmark.SETUP, Landmark.WORK, Landmark.DONE)
         if not isinstance(sign, Noted) or not marks or marks[-1].what is not Landmark.SETUP:
             return False
@@ -147,7 +150,9 @@ class _Story:
         life, line = self.life, suspect.line
         if self.run.lines - line >= NEAR_THE_END or any(line in span for span in self._judged):
             return False
-        if suspect.form == "shell":  # healthy programs leak semaphores too, once they are done
+        if suspect.form == "shell":
+            # A warning of leaked semaphores does not count once the work is done, as healthy
+            # programs leak them too.
             last = self.run.marked(Landmark.WORK, Landmark.BAR, Landmark.DONE)[-1:]
             if life.reached_its_last_step or any(mark.what is Landmark.DONE for mark in last):
                 return False
@@ -175,9 +180,7 @@ def _without_an_orderly_shutdown(run: Log, life: Life) -> Log:
 
 
 def _is_judged_whole(sign: Sign) -> bool:
-    """Whether the sign is judged as a whole, so that its single lines are not also counted as
-    unexplained errors.
-    """
+    """Whether the sign is judged as a whole, so that its lines are not also unexplained errors."""
     waits = isinstance(sign, Noted) and sign.known.role == "wait"
     raised = isinstance(sign, Raised) and bool(sign.error)
     return sign.harmless or waits or raised or isinstance(sign, GpuError)
