@@ -12,14 +12,14 @@ from gpuwatch.model.frames import Phase
 from gpuwatch.model.samples import Call, HotLine, Recording, Sample, Thread, TimeProfile
 from gpuwatch.model.stacks import Frame, user_frame
 
-_LINES = 4  # of each phase
+_LINES = 4  # the most hot lines that are listed for each phase
 _LEAST_SHARE = 0.01
 
 
 class Placed(NamedTuple):
     sample: Sample
     phase: Phase
-    frame: Frame | None  # the user's innermost
+    frame: Frame | None  # the innermost frame in the user's code
     evaluates: bool = False
 
 
@@ -42,7 +42,7 @@ class Timeline:
             phase = Phase.OTHER if aside or (each.collecting and phase is Phase.COMPUTE) else phase
             known[each] = Placed(each, phase, user_frame(each.stack.frames), aside)
         self.placed = [known[sample] for sample in recording.samples]
-        # Where there are workers, they load the data, and its other threads do something else.
+        # If the rank has loader workers, they load the data, so its other threads are left out.
         workers = [own for name, own in recording.helpers.items() if name.startswith("worker")]
         self.helpers = [sample for own in workers or recording.helpers.values() for sample in own]
 
@@ -61,7 +61,7 @@ def _shown(sample: Sample, recording: Recording) -> Phase | None:
         return Phase.COMMUNICATION
     if phase is None and meanings.phase_guessed(sample.stack.frames) is Phase.CHECKPOINT:
         return None  # copying tensors off the GPU is part of saving them
-    # A host that waits for its GPU is computing.
+    # Time spent waiting for the GPU counts as computation.
     return Phase.COMPUTE if recording.on_gpu and call is Call.GPU else phase
 
 
@@ -74,13 +74,13 @@ def _guessed(sample: Sample, *, has_a_model: bool) -> Phase:
         return Phase.COMPUTE if is_math or not has_a_model else Phase.OTHER
     if meanings.waits_for_requests(frames):
         return Phase.OTHER
-    # A trainer takes its batches from a queue, and what it reads from files is its data.
+    # In a job with a model, waiting on a queue or reading a file is taken to be loading data.
     queued = meanings.shows("reads_a_queue", meanings.on_top(frames))
     return Phase.DATA if has_a_model and (queued or is_reading(sample)) else Phase.OTHER
 
 
 def is_reading(sample: Sample) -> bool:
-    """Whether it reads from a disk or the network, as opposed to the pipe of a queue."""
+    """Whether the thread is reading from a disk or the network, and not from a queue's pipe."""
     on_top = list(meanings.on_top(sample.stack.frames))
     if sample.thread is Thread.RUNS or meanings.shows("reads_a_queue", on_top):
         return False

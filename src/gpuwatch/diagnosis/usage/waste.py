@@ -1,4 +1,4 @@
-"""The one thing that costs a job most of the time in which its GPU could be at work."""
+"""Finds the largest single reason why a job leaves its GPU idle."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,22 +10,28 @@ from gpuwatch.model.frames import Phase
 from gpuwatch.model.samples import Sample, Thread, Underuse, Waste
 from gpuwatch.model.stacks import Frame, user_frame
 
-WORTH_CHANGING = 0.15  # of the job's time
+WORTH_CHANGING = 0.15  # the least share of the job's time that is worth reporting
 _LEAST_SAMPLES = 60
-_HOST_CODE = 0.3  # the bar for "other" code is higher, as it is only what no known phase claims
-_CROWDED = 1.4  # busy threads for each core
+# The least share of the time for one function outside the model. It is higher than for other
+# losses, as such code is only what is left over from the known phases.
+_HOST_CODE = 0.3
+_CROWDED = 1.4  # with more busy threads than this for each core, they compete
 
 
 def underuse(timelines: Sequence[Timeline], gpu_busy: float | None) -> Underuse | None:
-    """`gpu_busy` is the share of the time in which its GPUs ran a kernel, if that is known."""
+    """The job's largest loss of time, or None if no loss is worth reporting.
+
+    `gpu_busy` is the share of the time in which the job's GPUs ran a kernel, if that is known.
+    """
     threads = sum(each.recording.cores.busy_threads for each in timelines)
     sampled = [each for each in timelines if len(each.placed) >= _LEAST_SAMPLES]
-    # Too little CPU slows every phase, so it comes before any one of them.
+    # Too little CPU slows every phase, so it is reported in preference to any one phase.
     short = [found for each in sampled if (found := _short_of_cores(each, threads))]
     losses = short or [loss for each in sampled for loss in _in_phases(each)]
     if (worst := max(losses, key=lambda each: each.lost_share, default=None)) is None:
         return None
-    # A host is late at no cost while its GPU still has work queued. Evaluation keeps it busy too.
+    # Time on the CPU costs nothing while the GPU still has work queued, so the loss is capped at
+    # the GPU's idle share. Evaluation is exempt, as it keeps the GPU busy.
     if gpu_busy is not None and worst.waste is not Waste.EVALUATION:
         worst = worst._replace(lost_share=min(worst.lost_share, 1 - gpu_busy))
     return worst if worst.lost_share >= WORTH_CHANGING else None
@@ -45,7 +51,7 @@ def _short_of_cores(timeline: Timeline, threads: int) -> Underuse | None:
 
 def _in_phases(timeline: Timeline) -> Iterator[Underuse]:
     def found(waste: Waste, belongs: Callable[[Placed], bool], times: int) -> Iterator[Underuse]:
-        """The loss to one phase, if it recurs `times`.
+        """Yields the loss to one phase, if the job entered that phase at least `times` times.
 
         Anything rarer may be the job's start, or happen once an hour.
         """
@@ -70,13 +76,13 @@ def _in_phases(timeline: Timeline) -> Iterator[Underuse]:
     loader = any(meanings.shows("loads_data", x.stack.frames) for x in {e.sample for e in loading})
     for each in found(Waste.NO_LOADER, set(loading).__contains__, 1 if loader else 3):
         about = _about_data(each, timeline, [x.sample for x in loading], loader=loader)
-        # If neither it nor its workers do anything, it is stuck and not slow.
+        # If neither the rank nor its workers do anything, the job is stuck and not slow.
         if about.waste is not Waste.SLOW_HANDOVER or timeline.within(Phase.COMPUTE):
             yield about
 
 
 def _is_host_code(placed: Placed) -> bool:
-    """Whether it runs its own code outside the model.
+    """Whether the sample shows the job running its own code outside the model.
 
     A sleep does not count, as it is on purpose.
     """
@@ -119,7 +125,7 @@ def _awaits_a_helper(sample: Sample) -> bool:
 
 
 def _hottest(samples: Sequence[Sample]) -> tuple[Frame | None, int]:
-    """The costliest line of the costliest function, and that function's samples."""
+    """The costliest line of the costliest function, and how many samples that function has."""
     lines: Counter[Frame] = Counter()
     functions: Counter[tuple[str | None, str | None]] = Counter()
     for sample, number in Counter(samples).items():
