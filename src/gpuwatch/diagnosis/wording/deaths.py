@@ -1,4 +1,4 @@
-"""A verdict on a job's deaths as a finding."""
+"""Turns a verdict on a job's deaths into a finding."""
 
 import re
 import signal
@@ -30,13 +30,15 @@ from gpuwatch.model.stacks import ProcessStack, ThreadStack
 from gpuwatch.model.text import digest, duration, signal_name, spans, who
 
 _STACKS, _STDERR = 64, 8000
-_WHOLE = 160  # characters. A shorter message is told whole, and not just from its known words on.
+# A message with fewer characters than this is quoted whole, and not just from the part that matches
+# a known failure.
+_WHOLE = 160
 _FINGERPRINT = re.compile(
     r"Rank (\d+) is running collective: \w+\([^)]*?OpType=(\w+)"
     r"(?:, TensorShape=(\[[\d, ]{0,60}\]), TensorDtypes=(\w+))?"
 )
 _BYTES = re.compile(r"op\.nbytes\. (\d+) vs (\d+)")
-# What differs between two runs into one bug: numbers, addresses, paths and quoted values.
+# What differs between two runs that hit the same bug: numbers, addresses, paths and quoted values.
 _VARYING = re.compile(r"\S*[\d/]\S*|'[^']*'|\"[^\"]*\"")
 _NAMED_RANK = re.compile(r"(?:task:|^|, ?)(\d{1,7})")
 _FROM_DUMPS = (
@@ -46,7 +48,11 @@ _FROM_DUMPS = (
 
 
 def death_finding(verdict: DeathVerdict, aftermath: Aftermath, *, root: bool = True) -> Finding:
-    """Of several processes' own failures, only the `root` cause lists the job's ranks."""
+    """The finding for one verdict on a job's deaths.
+
+    If several processes failed for reasons of their own, only the finding for the `root` cause
+    lists the job's ranks.
+    """
     job, fate = aftermath.job, verdict.fate
     lead = fate.failure if fate else next(iter(verdict.failures), None)
     death = lead.death if lead else None
@@ -134,7 +140,7 @@ def _rows(verdict: DeathVerdict, aftermath: Aftermath) -> tuple[RankRow, ...]:
 
 
 def _parent(failure: Failure, aftermath: Aftermath) -> RankState | None:
-    """The rank whose child it is."""
+    """The rank that the failed process descends from. None if the process is itself a rank."""
     if failure.death is None or failure.death.pid in aftermath.ranks:
         return None
     return next(filter(None, map(aftermath.ranks.get, failure.death.ancestors)), None)
@@ -194,7 +200,7 @@ def _about_a_hang(
         evidence = f"{finding.evidence} and {evidence}"
     elif medium != "logs":
         evidence = finding.evidence or evidence
-    # A log's exits give the pids that its watchdogs' lines lack.
+    # The exits in a log give the pids that the watchdogs' lines lack.
     places = {row.rank: row for row in listed} if medium == "logs" else {}
     culprits = (
         replace(c, pid=row.pid, host=row.host, frame=c.frame or row.frame)
@@ -265,7 +271,7 @@ def _known(verdict: DeathVerdict, noted: Noted, aftermath: Aftermath, title: str
 
 
 def _subject(culprits: Sequence[Fate], aftermath: Aftermath) -> str:
-    """Empty for a followed command itself, which the title names."""
+    """Names the processes that failed. Empty for a followed command, as the title names that."""
     failures = [fate.failure for fate in culprits]
     first = failures[0]
     if "dataloader" in first.forms:
@@ -279,7 +285,7 @@ def _subject(culprits: Sequence[Fate], aftermath: Aftermath) -> str:
 
 
 def _last_words(aftermath: Aftermath) -> str:
-    """Lines that no rule explains, other than those of the exits themselves."""
+    """A sentence that quotes the log's gravest unexplained errors, other than reports of exits."""
     exits = {(sign.file, sign.line) for sign in aftermath.exits}
     lines = [each for each in unexplained(aftermath) if (each.file, each.line) not in exits]
     lines = [each for each in lines if "(most recent call last)" not in each.text]

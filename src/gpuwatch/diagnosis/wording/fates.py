@@ -21,7 +21,8 @@ from gpuwatch.model.text import signal_name, size
 
 _TRACE_IT = "Start it with `gpuwatch run -- CMD`, or set watch.attach, to get the stack."
 _RERUN_IT = "The log has no stack. Rerun it under `gpuwatch run`, or with PYTHONFAULTHANDLER=1."
-# Names such as these are shared by many unrelated callers, so they say nothing.
+# Generic function names such as these are shared by many unrelated callers, so the user's calling
+# line is given as well.
 _TEMPLATE = re.compile(
     r"^(std|c10|pybind11|Eigen|at::(vec|internal))::|callback_fn|operator\(\)|lambda|_omp_fn|_loop"
 )
@@ -169,7 +170,8 @@ def _crash(fate: Fate, aftermath: Aftermath) -> Words:
     elif failure.stack is None:
         advice = _gloo_hint(fate, aftermath) + _where_the_stack_is(aftermath)
     else:
-        # A handler that prints native frames says nothing of Python's.
+        # Only the tracer can show that a thread runs no Python. A crash handler that prints native
+        # frames leaves out Python's in any case.
         caller = ", on a thread that runs no Python" if traced else ""
         caller = f", called from {own}" if (own := user_frame(frames)) else caller
         advice = f"The fault is in native code{caller}. Send this stack to that code's authors."
@@ -194,7 +196,7 @@ def _about_file(file: MappedFile) -> str:
 
 
 def shm_size(failure: Failure | None, aftermath: Aftermath) -> str:
-    """A clause to follow the name of /dev/shm, if a watch has seen its size."""
+    """A clause with the size of /dev/shm, to follow its name. Empty if no watch saw the size."""
     rank = (failure and aftermath.rank_of(failure)) or next(iter(aftermath.job.ranks), None)
     total = (failure and failure.death and failure.death.shm_bytes) or (rank and rank.shm_bytes)
     return f": it has {size(total)}" if total else ""

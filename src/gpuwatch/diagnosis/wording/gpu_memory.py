@@ -12,7 +12,7 @@ from gpuwatch.model.text import count, duration, size
 
 
 def shortage_in(message: str, pid: int | None, aftermath: Aftermath) -> Words | None:
-    """None if the message lacks the figures."""
+    """Explains a GPU out-of-memory message. None if the message lacks the figures."""
     if (oom := out_of_memory(message, pid, aftermath)) is None:
         return None
     text, advice = _words(oom, "HIP" if "HIP out" in message else "CUDA")
@@ -105,5 +105,5 @@ def _neighbours(oom: OutOfMemory) -> str:
 
 
 def _size(number: float) -> str:
-    """To two places, so that the figures can be found in torch's message."""
+    """Formats a size to two decimal places, so that it matches the figure in torch's message."""
     return f"{number / 2**30:.2f} GiB" if number >= 2**30 else f"{number / 2**20:.2f} MiB"

@@ -1,4 +1,4 @@
-"""A verdict on a hang as a finding."""
+"""Turns a verdict on a hang into a finding."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
@@ -21,7 +21,7 @@ from gpuwatch.model.stacks import Frame, is_stdlib
 from gpuwatch.model.text import count, duration
 
 AGAIN = "Take snapshots on all of the job's hosts at about the same time."
-_MISSING_ROWS = 4096  # of ranks without a dump
+_MISSING_ROWS = 4096  # the most rows that are listed for ranks without a dump
 _NAMED_HOSTS = 8
 _READINGS = "GPU readings"
 _ALL_CAME = (Cause.ALL_PRESENT, Cause.ALL_ENQUEUED, Cause.LAGGING, Cause.CONNECTING)
@@ -159,7 +159,7 @@ def _evidence(verdict: HangVerdict, *, recorded: bool) -> str:
 
 def _culprits(verdict: HangVerdict) -> Iterator[Culprit]:
     ranks = verdict.job.processes
-    # The key is not the pid, which ranks on different hosts can share.
+    # Keyed by the rank's identity, as ranks on different hosts can have the same pid.
     calls = {id(ranks[index]): wait.entry for index, wait in verdict.waits.items()}
     calls |= {id(ranks[index]): entry for index, entry in verdict.calls.items()}
     for reason in verdict.reasons:
@@ -177,7 +177,7 @@ def _culprits(verdict: HangVerdict) -> Iterator[Culprit]:
 def _explaining_line(
     rank: RankState, entry: Collective | None, verdict: HangVerdict
 ) -> Frame | None:
-    """A line that says more than the one that the rank is at."""
+    """A line of code that explains the hang better than the rank's current line, if any."""
     if rank.thrown and (rank.thrown.uncaught or rank.thrown.in_cleanup):
         return rank.thrown.frame
     if verdict.branches and entry is not None:
@@ -198,7 +198,7 @@ def _rows(verdict: HangVerdict) -> tuple[RankRow, ...]:
     )
 
     def state(index: int) -> str:
-        """A dump can't tell a rank that runs from one that is idle or dead."""
+        """The state to show for a rank. A dump can't tell whether it runs, is idle or is dead."""
         if index in verdict.stale:
             return "dumped earlier"
         return "not waiting" if all(e.done for e in job.ranks[index].collectives) else "waiting"

@@ -1,4 +1,4 @@
-"""What is wrong with a link, and what was found sound."""
+"""Describes a link's faults, and lists the hardware that was checked and found sound."""
 
 from collections.abc import Iterable, Sequence
 from typing import assert_never
@@ -58,7 +58,7 @@ def _words(fault: LinkFault, verdict: MachineVerdict) -> Words:
 
 
 def what_was_checked(gpus: Sequence[Gpu], ports: Iterable[Port], *, kernel_log: bool) -> str:
-    """For a hang that no rank and no fault explains."""
+    """Lists the hardware that was and was not checked, for a hang that nothing explains."""
     read = [gpu for gpu in gpus if gpu.error is None]
     links = [gpu.links for gpu in read if gpu.links]
     nvlinks, up = sum(len(each.nvlinks_up) for each in links), sum(port.up for port in ports)

@@ -42,7 +42,7 @@ def log_rows(aftermath: Aftermath, verdict: DeathVerdict) -> tuple[RankRow, ...]
 
 
 def _waiting(aftermath: Aftermath, absent: Sequence[int]) -> list[RankRow]:
-    """Where a rank has several rows, the last is the most telling."""
+    """Rows for the ranks in a timeout. Where a rank has several, the last is the most telling."""
     rows = [RankRow(rank, None, None, "silent") for rank in absent]
     for sign in aftermath.watchdogs:
         if sign.rank is not None and sign.form == "counters":

@@ -1,4 +1,4 @@
-"""A verdict on the machine as a finding."""
+"""Turns a verdict on the machine into a finding."""
 
 from typing import assert_never
 
@@ -15,13 +15,17 @@ from gpuwatch.model.machine import MachineVerdict, Trouble
 from gpuwatch.model.report import Source
 from gpuwatch.model.text import count, duration, size, spans, who
 
-# The most log lines that are kept of one GPU, and the most events that are named.
+# The most log lines that are kept for one GPU, and the most events that are named.
 _LINES, _EVENTS = 8, 4
 _STUCK_DRIVER = "Jobs on these GPUs may be stuck too. See dmesg; a reboot is the usual repair."
 
 
 def machine_finding(verdict: MachineVerdict, host: str | None, driver: Source | None) -> Finding:
-    """`driver` is the state of the GPUs' source. A log has none, and may name no host."""
+    """The finding for a verdict on the machine.
+
+    `driver` is the state of the source of GPU readings. It is None for a verdict from a log, and
+    `host` may then be None too.
+    """
     uses, events = verdict.processes, [each.event for each in verdict.events]
     happened, leaks = verdict.trouble is Trouble.GPU_EVENT, verdict.trouble is Trouble.LEAK
     flaws = verdict.link_faults
@@ -69,9 +73,9 @@ def machine_finding(verdict: MachineVerdict, host: str | None, driver: Source | 
 
 
 def caused_by(finding: Finding, cause: Finding, identifier: str, *, sure: bool = True) -> Finding:
-    """Adds the fault as the likely cause.
+    """Returns the finding with `cause` added as its likely cause.
 
-    `sure` says that the job is known to have used its device.
+    `sure` says that the job is known to have used the faulty device.
     """
     used = "uses that port" if cause.adapter else "ran on that GPU"
     if cause.kind is Kind.LINK_FAULT and not cause.adapter:
@@ -82,9 +86,9 @@ def caused_by(finding: Finding, cause: Finding, identifier: str, *, sure: bool =
 
 
 def _authors(verdict: MachineVerdict) -> list[int]:
-    """The processes that caused the Xid.
+    """The pids of the processes that caused the Xid.
 
-    With a hardware Xid, the one that the line names can be a bystander.
+    Hardware Xids are left out, as the process that their line names can be a bystander.
     """
     own = (event for event, _ in verdict.events if verdict.scope == "job" or event.ring)
     return list(dict.fromkeys(event.pid for event in own if event.pid))[:_LINES]

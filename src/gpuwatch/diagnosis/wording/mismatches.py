@@ -1,4 +1,4 @@
-"""Ranks that disagree: how, where their code went different ways, and what came before."""
+"""Describes ranks whose calls differ: how, where their code diverged, and what came before."""
 
 import itertools
 
@@ -9,7 +9,7 @@ from gpuwatch.model.jobs import RankState
 from gpuwatch.model.stacks import is_plumbing
 
 SAME_TENSORS = "Every rank must pass the same element count and dtype."
-_BENEATH = 3  # functions
+_BENEATH = 3  # the most functions that are named below the frame where the stacks diverge
 
 
 def mismatch_words(reason: Reason, verdict: HangVerdict) -> Words:
@@ -68,8 +68,8 @@ def _side(branch: Branch, verdict: HangVerdict) -> str:
     beneath = [str(name) for name, _ in itertools.groupby(called)]
     if len(beneath) > _BENEATH:
         beneath[_BENEATH:] = ["..."]
-    # A rank that died before it was read has no stack, but its peer made the same call in earlier
-    # steps.
+    # A rank that died before it was read has no stack to name the module from. A peer made the same
+    # call in earlier steps, so the name is taken from there.
     earlier = (e for rank in verdict.job.ranks for e in rank.collectives[:-1] if e.module)
     alike = (entry.module for entry in earlier if entry.frames == branch.call.frames)
     module = f" for module {name}" if (name := branch.call.module or next(alike, None)) else ""
@@ -78,9 +78,9 @@ def _side(branch: Branch, verdict: HangVerdict) -> str:
 
 
 def _modules(verdict: HangVerdict) -> str:
-    """The FSDP modules behind the calls.
+    """A sentence that names the FSDP module behind each rank's call.
 
-    They tell the calls apart where one line of a loop makes them for every layer.
+    The modules tell the calls apart where one line of a loop makes them for every layer.
     """
     ranks: dict[str, list[RankState]] = {}
     for index, call in verdict.calls.items():

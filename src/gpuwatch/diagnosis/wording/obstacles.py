@@ -38,9 +38,9 @@ def chain_rows(rank: RankState, job: JobState) -> Iterator[ChainRow]:
 
 
 def why(rank: RankState, job: JobState, advice: str = "") -> Words:
-    """What the rank does, as words to follow its name.
+    """What the rank is doing, as words to follow its name.
 
-    `advice` is used if its chain suggests none.
+    `advice` is used if the rank's chain of obstacles suggests no remedy.
     """
     links, thrown, clauses = rank.obstacles, rank.thrown, _clauses(rank, job)
     leads_on = len(links) > 1 and links[0].kind in (Blocker.WORKER, Blocker.TASK)
@@ -168,7 +168,8 @@ def _clause(link: Obstacle, waiter: int, rank: RankState, job: JobState) -> str:
     return text
 
 
-# With a holder, and then without one. {name?text} is left out if that fact is not known.
+# The clause for each kind of obstacle. Where there are two, the second is for when the holder is
+# not known. {name?text} is left out if that fact is not known, and % stands for its value.
 _CLAUSES = {
     Blocker.FILE_LOCK: ("waits for the lock on {target}{holder?, held by %}",),
     Blocker.DATABASE: ("waits for the database {target}{holder?, locked by %}",),

@@ -24,7 +24,7 @@ _COUNTER = re.compile(
 
 
 def progress_of(logs: Sequence[Log]) -> str | None:
-    """Such as "epoch 3 of 8, step 150, at 02:11:02"."""
+    """How far the run got, such as "epoch 3 of 8, step 150, 02:11:02"."""
     if (mark := reached(logs)) is None:
         return None
     counters = {name.lower(): rest for name, *rest in reversed(_COUNTER.findall(mark.text))}

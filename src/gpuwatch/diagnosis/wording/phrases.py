@@ -34,12 +34,12 @@ def numbered(ranks: Iterable[int | None]) -> str:
 
 
 def subject(ranks: Sequence[RankState], one: str, several: str) -> str:
-    """Their names, with the verb that fits."""
+    """The ranks' names, followed by the singular or the plural form of a verb."""
     return f"{names(ranks)} {one if len(ranks) == 1 else several}"
 
 
 def python_stacks(ranks: Iterable[RankState]) -> tuple[ProcessStack, ...]:
-    """The processes' Python stacks. Where very many threads are at one place, only one is kept."""
+    """The processes' Python stacks. In a process with very many threads, duplicates are dropped."""
 
     def stack(rank: RankState) -> ProcessStack:
         if len(rank.threads) <= _CROWD:

@@ -30,7 +30,7 @@ def with_pods(finding: Finding, job: JobState) -> Finding:
 
 
 def named_in(finding: Finding, pods: Mapping[tuple[str, int], str]) -> Finding:
-    """`pods` are by host and pid."""
+    """Adds pod names to the finding's culprits, rows and summary. `pods` is by host and pid."""
     culprits = tuple(replace(c, pod=pods.get((c.host or "", c.pid or 0))) for c in finding.culprits)
     ranks = tuple(
         row if row.pod else replace(row, pod=pods.get((row.host or "", row.pid or 0)))

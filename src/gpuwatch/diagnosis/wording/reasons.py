@@ -47,7 +47,8 @@ def last_site(rank: RankState) -> Frame | None:
     return rank.line(entry) if entry and entry.op != UNNAMED else None
 
 
-# The causes whose words need only these facts: who, is, has, op, owed, pid, size and remote.
+# Text and advice for the causes that need only a template. The facts that a template can use are
+# who, is, has, op, owed, pid, size and remote.
 _PLAIN = {
     Cause.DIFFERENT_CALL_ON_STACK: (
         "{who} {is} in a different call from the others",
@@ -110,7 +111,7 @@ _PLAIN = {
 
 
 def words_for(reason: Reason, verdict: HangVerdict) -> Words:
-    """The text is a clause, to follow the job's name and state."""
+    """Describes one reason for a hang. The text is a clause, to follow the job's name and state."""
     job, ranks, wait = verdict.job, reason.ranks, reason.wait or _NO_WAIT
     op, who = operation(wait), names(ranks) if ranks else numbered(reason.unseen)
     match reason.cause:
@@ -194,7 +195,7 @@ def words_for(reason: Reason, verdict: HangVerdict) -> Words:
 def _owed(wait: Wait) -> str:
     """The call that an absent rank has yet to make.
 
-    For a waiting send that is the recv, and the reverse.
+    If a peer waits in a send, this is the matching recv, and the other way round.
     """
     op = operation(wait)
     other = COUNTERPART.get(op.removeprefix("i"), "transfer")
@@ -205,7 +206,8 @@ def _held_up(reason: Reason, verdict: HangVerdict) -> Words:
     """What the culprits wait for, and who is kept waiting by that."""
     job, ranks, wait, first = verdict.job, reason.ranks, reason.wait, reason.ranks[0]
     place = f"at {line}" if (line := first.line()) else "in its stack"
-    # The only long wait that programs make on purpose is a leader's, for work to hand out.
+    # Muting is suggested only where a leader rank may be waiting for work to hand out, as that is
+    # the only long wait that programs make on purpose.
     leads = any(requests.awaits_orders(other, job) for other in job.live if other is not first)
     failed = verdict.proved or verdict.timed_out or reason.kind is Kind.STARTUP_HANG
     by_design = leads and not failed and requests.could_come_to(first) and not requests.trains(job)
@@ -343,7 +345,7 @@ def _earlier_kernel(rank: RankState | None) -> str:
 
 
 def setting_that_tells(backend: str) -> str:
-    """Which setting would show whose GPU is stuck."""
+    """A sentence that names the setting that would show which rank's GPU is stuck."""
     if backend == "nccl":
         return "With TORCH_NCCL_ENABLE_TIMING=1 gpuwatch can name that rank."
     return (

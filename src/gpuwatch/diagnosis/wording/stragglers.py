@@ -1,4 +1,4 @@
-"""A straggler as a finding."""
+"""Turns a verdict on a straggler into a finding."""
 
 from statistics import fmean, median
 from typing import assert_never
