@@ -39,34 +39,39 @@ class LoggedJob(NamedTuple):
 
 
 class Told(NamedTuple):
-    """One logged job's story."""
+    """What one job's logs show: how its last run ended, and a summary of its earlier runs."""
 
     job: LoggedJob
     name: str
     world_size: int | None
-    finding: Finding | None  # on the root cause of its last run's end
+    finding: Finding | None  # the root cause, if its last run failed
     outcome: Outcome
-    doubts: list[Suspect]  # if there is no finding, what keeps it from being called healthy
+    # Unexplained errors that keep the job from being called healthy. Empty if there is a finding.
+    doubts: list[Suspect]
     progress: str | None
     earlier_runs: list[str]
 
 
 class Diagnosis(NamedTuple):
-    findings: list[Finding]  # a `likely_cause` is another's key
+    findings: list[Finding]  # a finding's `likely_cause` is the key of another in this list
     dumps: list[HangVerdict | NoVerdict]  # for each dumped job
     jobs: list[Told]
     counts: Counter[str]  # by a finding's key, how many jobs have it
 
 
 def diagnose_files(logged: Sequence[LoggedJob], dumped: Sequence[JobState] = ()) -> Diagnosis:
-    """A fault of a GPU itself comes before what it did to jobs."""
+    """Diagnoses the logged and the dumped jobs together.
+
+    A GPU's critical faults come first among the findings, before the failures that they may have
+    caused.
+    """
     runs = [[runs_of(log) for log in job.logs] for job in logged]
     aftermaths = [
         Aftermath([each[-1].log for each in own], job.name)
         for job, own in zip(logged, runs, strict=True)
     ]
     verdicts = list(map(diagnose_deaths, aftermaths))
-    # Logs can be tied to the dumps only where there is one job to tie them to.
+    # Logs are matched with dumps only if exactly one logged job failed and one job was dumped.
     failed = [own for own in verdicts if own]
     lead = failed[0][0] if len(failed) == len(dumped) == 1 else None
     timed_out = lead is not None and lead.kind is Kind.COLLECTIVE_TIMEOUT
@@ -112,7 +117,8 @@ def _told(
             outcome = outcome_of(before.logs, cancelled=before.cancelled)
             said, line = f"{lines}: {OUTCOMES[outcome]}", 0
         earlier.append(said)
-        # Where work broke off and other work followed, that may be the next command of one script.
+        # If a run failed and only later work suggests that a new run began, the two may be commands
+        # of one script. The failure then keeps the job from being called healthy.
         broke_off = line and following.guessed and Life(run.log).went_on(0)
         if broke_off and following is longest[-1] and not finding:
             text = f"{said}. The job went on to other work"
@@ -123,17 +129,16 @@ def _told(
 
 
 def _joined(told: DeathVerdict, dumped: HangVerdict) -> DeathVerdict | None:
-    """Joins a log's finding with the dumps' verdict.
+    """Merges the verdict from a log with that from the dumps. None if they show separate causes.
 
-    A log knows how a rank died, and dumps whom the others waited for. None if they show two
-    separate causes.
+    A log shows how a rank died, and the dumps show which rank the others waited for.
     """
     died = told.hang.blamed if told.hang else {fate.failure.rank for fate in told.culprits}
     follows = dumped.kind in (Kind.STALLED_RANK, Kind.HANG, Kind.COLLECTIVE_TIMEOUT)
     # A cause such as the network's or the disk's has no culprit, yet it explains the ranks' waits.
     caused = told.known is not None and told.known.known.role == "cause"
     if (caused or told.cause is DeathCause.ENDED_BY_SLURM) and told.kind not in _WAITING:
-        # Where the dumps blame a rank that it did not end, their verdict is told beside it.
+        # If the dumps blame a rank that is not among the log's failures, both are reported.
         explained = dumped.blamed <= {failure.rank for failure in told.failures}
         return told if follows and explained and told.severity == "critical" else None
     if told.kind in _WAITING or (not died and told.cause is not DeathCause.FAILED_TEST):

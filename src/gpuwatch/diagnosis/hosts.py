@@ -18,9 +18,9 @@ from gpuwatch.model.kinds import Kind
 def diagnose_hosts(
     job: JobState, moments: Sequence[Hashable], now: float, settings: HangSettings
 ) -> tuple[HangVerdict | None, set[str]]:
-    """The verdict, and the hosts that it leaves out because the job has moved on since.
+    """Returns the verdict, and the hosts left out of it because the job has since moved on.
 
-    `moments` has a value for each rank, which is equal for those of one snapshot.
+    `moments` has one value for each rank. Ranks from the same snapshot have equal values.
     """
     verdict = _diagnose(job, now, settings)
     if verdict is None or verdict.kind is Kind.COLLECTIVE_MISMATCH:
@@ -37,13 +37,18 @@ def _diagnose(job: JobState, now: float, settings: HangSettings) -> HangVerdict 
     # its ranks.
     verdict = diagnose_hang(job, now, settings, HangHistory(alerting=True))
     if verdict and verdict.kind is Kind.DEADLOCK and len({rank.host for rank in job.ranks}) > 1:
-        # Short waits that were seen at different moments need never have been at the same time.
+        # The hosts were read at different moments, so short waits may never have overlapped. They
+        # count as a deadlock only once they have lasted for `stall_after`.
         return verdict if (verdict.waited or 0) >= settings.stall_after else None
     return verdict
 
 
 def explained(finding: Finding, job: JobState, others: Iterable[tuple[str, Incident]]) -> Finding:
-    """`others` are hosts' own incidents. A missing rank's death or a node's fault is the cause."""
+    """Adds a likely cause to the finding, if one of the hosts' own incidents explains it.
+
+    `others` pairs each incident with its host. The cause can be the death of a rank that is missing
+    from the job, or a fault of a node.
+    """
     live = {rank.rank for rank in job.live}
     suspects = {culprit.host for culprit in finding.culprits} or {r.host for r in job.ranks}
     used = {gpu.uuid for gpu in finding.gpus}

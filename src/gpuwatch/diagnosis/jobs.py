@@ -26,25 +26,32 @@ _EASING = 3.0  # seconds for which a wait must look like work before its warning
 @dataclass
 class _History:
     hangs: HangHistory = field(default_factory=HangHistory)
-    alert: Finding | None = None  # the last hang of warning or worse, while it lasts
+    alert: Finding | None = None  # the last hang finding of warning or worse, while it lasts
     found_at: float = 0.0  # when a hang was last found
-    failed: bool = False  # its failure has been reported; what follows is a consequence
+    failed: bool = False  # the job's failure has been reported, so later ones are consequences
     reported: set[int] = field(default_factory=set)
     watched_from: float = math.inf
     suspected: bool = False  # the last tick found a wait that is not known to be work
 
 
 class JobDiagnosis:
-    """A condition is returned on every tick that it holds; an event is returned once."""
+    """Turns the state of each watched job into findings, remembering what earlier ticks found.
+
+    A condition is returned on every tick that it holds; an event is returned once.
+    """
 
     def __init__(self, settings: HangSettings) -> None:
         self.settings = settings
         self._jobs: Sequence[JobState] = ()
         self._histories: dict[str, _History] = {}
-        self._explained: set[int] = set()  # followed processes whose ranks had a finding
+        # The pids of followed commands whose ranks have had a finding.
+        self._explained: set[int] = set()
 
     def thaw(self, now: float) -> None:
-        """gpuwatch was frozen until now, so jobs may have been too. Their waits start afresh."""
+        """Restarts the timing of waits after gpuwatch was frozen, as jobs may have been too.
+
+        A job that already has an alert keeps its timing.
+        """
         for history in self._histories.values():
             if not history.hangs.alerting:
                 history.hangs.suspend(now)
@@ -54,10 +61,14 @@ class JobDiagnosis:
         self._histories = {job.id: self._histories.get(job.id) or _History() for job in jobs}
         self._jobs = jobs
         self._explained &= {job.root for job in jobs}
-        return sorted(jobs, key=lambda job: job.solo)  # a launcher's failure follows its ranks'
+        # Solo jobs go last, as a launcher's failure is a consequence of its ranks' failures.
+        return sorted(jobs, key=lambda job: job.solo)
 
     def with_habits(self, job: JobState, now: float) -> JobState:
-        """Adds what the job's past shows. Call it once a tick, before the job is diagnosed."""
+        """Returns the job with `was_idle` set if it has recently waited for requests.
+
+        Call this once a tick, before the job is diagnosed.
+        """
         history = self._histories[job.id]
         history.watched_from = min(history.watched_from, now)
         idle, stuck = requests.is_idle(job), history.alert is not None
@@ -67,7 +78,7 @@ class JobDiagnosis:
         return replace(job, was_idle=was_idle) if was_idle != job.was_idle else job
 
     def waits(self, job: JobState) -> Mapping[int, Wait]:
-        """Who waits for whom, as it was last diagnosed."""
+        """Who waits for whom in the job, as of its last diagnosis."""
         return self._histories[job.id].hangs.waits
 
     def is_seen_to_run(self, job: JobState, now: float) -> bool:
@@ -88,7 +99,7 @@ class JobDiagnosis:
         return findings
 
     def standing_alert(self, job: JobState) -> list[Finding]:
-        """What was last found wrong with a job, for a tick that has nothing newer."""
+        """The job's current alert, if any, to repeat on a tick that can't judge the job afresh."""
         history = self._histories[job.id]
         return [history.alert] if history.alert and not history.failed else []
 
@@ -117,7 +128,7 @@ class JobDiagnosis:
             history.failed, history.alert = bool(unseen or history.alert), None
             return [replace(hang_finding(unseen), event=True)] if unseen else []
         if not job.bare and any(rank.death and rank.death.code for rank in job.ranks):
-            return self.standing_alert(job)  # it is being taken down
+            return self.standing_alert(job)  # a rank has failed, so the job is being taken down
         return self._hang(job, hang, now, history)
 
     def _hang(
@@ -133,7 +144,7 @@ class JobDiagnosis:
         return [finding] if finding else []
 
     def _unless_disproved(self, job: JobState, now: float, history: _History) -> Finding | None:
-        """Keeps the last alert.
+        """Returns the last alert, unless the job may have recovered since.
 
         A missed or late sample shows nothing, so a hang ends only when its job is seen to move.
         """
@@ -145,7 +156,9 @@ class JobDiagnosis:
         if any(observed.unsettled(other, now) for other in (job, *beneath)):
             return []
         findings = []
-        if job.root in self._explained:  # under srun the command is itself a rank
+        if job.root in self._explained:
+            # The ranks' deaths have been reported with their own job. Mark them here too, as under
+            # srun the followed command is itself a rank.
             history.reported |= {
                 rank.pid for other in beneath for rank in other.ranks if rank.death
             }
@@ -160,9 +173,9 @@ class JobDiagnosis:
 
 
 def _is_own_fault(verdict: DeathVerdict) -> bool:
-    """Whether the process crashed by itself.
+    """Whether the process was seen to die of a hardware signal, such as SIGSEGV.
 
-    Neither a hang nor a peer's death causes a fault, and a launcher only repeats its child's.
+    Neither a hang nor a peer's death causes such a signal, and a launcher only repeats its child's.
     """
     if verdict.cause is not DeathCause.OWN_FAILURE or (fate := verdict.fate) is None:
         return False

@@ -1,4 +1,4 @@
-"""A job as a Report lists it."""
+"""Summarises a job for the Report: its state, its ranks and their recent collectives."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,10 +16,10 @@ from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.report import Job, Trail
 
-# How many recent calls are shown, and how many of them may follow the one in question.
+# How many recent calls are shown, and how many of them may come after a rank's current call.
 _TRAIL, _AHEAD = 24, 3
 _GROUPS = 4
-_SEARCHED = 32  # entries of each rank, while nothing is wrong
+_SEARCHED = 32  # how many recorder entries of each rank are searched while nothing is wrong
 
 
 def overview(
@@ -101,7 +101,7 @@ def trails(
     culprits: Collection[int | None] = (),
     searched: int | None = None,
 ) -> tuple[Trail, ...]:
-    """The calls that lead up to those in `rows`, for the first few groups that they are in."""
+    """The recent collectives up to the calls in `rows`, for the first few process groups there."""
     ends = _ends(rows, culprits)
     found: dict[str, dict[int, list[Collective]]] = {group: defaultdict(list) for group in ends}
     for rank in job.ranks:
@@ -112,9 +112,9 @@ def trails(
 
 
 def _ends(rows: Sequence[RankRow], culprits: Collection[int | None]) -> dict[str, int]:
-    """The last call to show.
+    """For each process group, the sequence number of the last call to show.
 
-    NCCL ranks enqueue far ahead, so that is soon after the call that they are held in.
+    NCCL ranks enqueue far ahead, so the trail ends soon after the call that the ranks wait in.
     """
     ends: dict[str, int] = {}
     for row in sorted(rows, key=lambda row: (row.done, row.pid not in culprits)):
@@ -126,7 +126,8 @@ def _ends(rows: Sequence[RankRow], culprits: Collection[int | None]) -> dict[str
 def _in_group(group: str, end: int, by_pid: Mapping[int, list[Collective]]) -> Iterator[Trail]:
     if not by_pid:
         return
-    # A group can have a gloo and an NCCL side, each with numbers of its own.
+    # A group can use both gloo and NCCL, and each numbers its calls separately, so only one backend
+    # is shown.
     everything = (entry for entries in by_pid.values() for entry in entries)
     backend = max(everything, key=lambda entry: (not entry.done, entry.at)).backend
     numbered = {

@@ -18,14 +18,14 @@ _WAITS = {Blocker.SLEEP: "sleeping", Blocker.SPIN: "spinning"}
 
 
 def _pending(rank: RankState) -> Collective | None:
-    """The call that it has in flight, unless it is asleep elsewhere and so not waiting for that."""
+    """The rank's call in flight, unless the rank is asleep elsewhere and not waiting for it."""
     head = next(iter(heads(rank)), None)
     asleep = rank.state == "sleeping" and rank.call is None and rank.awaits_gpu is False
     return None if head and head.on_gpu and head.overlaps and asleep else head
 
 
 def state_of(rank: RankState, now: float) -> str:
-    """In one word, for a process that is not known to wait for another."""
+    """A short label for the state of a process that is not known to wait for another."""
     if (death := rank.death) is not None:
         return "gone" if death.code is None else exit_text(death.code)
     if not rank.readable:
@@ -49,7 +49,11 @@ def rows(
     waits: Mapping[int, Wait] | None = None,
     entries: Mapping[int, Collective] | None = None,
 ) -> tuple[RankRow, ...]:
-    """`entries` chooses the collective shown for a rank; otherwise it is the one it waits in."""
+    """One row for each of the job's processes.
+
+    `entries` chooses the collective to show, by process index. By default a row shows the one that
+    its process waits in.
+    """
 
     @functools.cache
     def numbers(indexes: frozenset[int]) -> tuple[int, ...]:
@@ -60,13 +64,15 @@ def rows(
     for index, rank in enumerate(job.processes):
         wait = (waits or {}).get(index)
         entry = (entries or {}).get(index) or (wait.entry if wait else _pending(rank))
-        # What a dead rank's stack last showed may be long out of date; its entries are exact.
+        # A dead rank's last sampled stack may be long out of date, so only its recorder entries,
+        # which are exact, are used.
         call = rank.call if entry is None and rank.death is None else None
         frame = rank.line(entry) if entry or rank.death is None else None
         if done := entry is None and call is None and bool(rank.collectives):
             entry = rank.last_collective or rank.collectives[-1]
             frame = frame or user_frame(entry.frames)
-            # gloo also retires a call that failed, so a dead rank may have ended inside it.
+            # gloo also marks a failed call as done, so a dead rank may have died inside its last
+            # call. That call counts as done only if some rank has made a later one.
             done = rank.death is None or _overtaken(job, entry)
         op = entry.op if entry else None
         if call is not None:
@@ -75,7 +81,7 @@ def rows(
         elif wait and wait.launch and wait.launch.transfers and entry is wait.entry:
             entry, op = wait.launch.transfers[0], name_of(wait.launch)
         state = "waiting" if wait else state_of(rank, now)
-        # A server's timers move its code while it waits for requests.
+        # A server's timers run code while it waits for requests, and that is not work.
         ticks = state == "working" and rank.has_served and not activity.busy(rank, now - 2)
         result.append(
             RankRow(
