@@ -1,4 +1,4 @@
-"""One Flight Recorder entry."""
+"""Entries of torch's Flight Recorder, and what can be worked out from them."""
 
 import functools
 import heapq
@@ -16,7 +16,7 @@ Shapes = tuple[tuple[int, ...], ...]
 GroupKey = tuple[str, str]  # backend and name: one group can have a gloo and an NCCL side
 Signature = tuple[str, int | None, str | None]  # operation, element count and dtype
 
-UNNAMED = "collective"  # the operation of an entry that stands for a counter
+UNNAMED = "collective"  # the operation of an entry that is known only from a group's counter
 COUNTERPART = {"send": "recv", "recv": "send"}
 
 # c10::ScalarType, in order.
@@ -57,13 +57,15 @@ class Collective(Struct, frozen=True, gc=False):
     dtypes: tuple[str, ...] = ()
     p2p: bool = False
     piece: bool = False  # part of a batch, whose state is on the "coalesced" entry that follows
-    peer: int | None = None  # group-local
+    peer: int | None = None  # the other end of a transfer, as a rank within the group
     frames: tuple[Frame, ...] = ()
     overlaps: bool = False  # what the rank enqueues later may run beside it, on another stream
     batched: bool = False  # it may be one of several transfers that were launched together
     started: bool | None = None  # the GPU has reached it; known only with NCCL's timing on
-    ordinal: int | None = None  # among the rank's transfers on this connection, from 1
-    module: str | None = None  # that FSDP made it for; looked up only once the job has stopped
+    # Its number, from 1, among the rank's transfers on the same connection.
+    ordinal: int | None = None
+    # The module for which FSDP made the call; looked up only once the job has stopped.
+    module: str | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -97,7 +99,10 @@ class Collective(Struct, frozen=True, gc=False):
 
 
 def signature(entry: Collective) -> Signature:
-    """What all members must agree on. Shapes, splits and the root's extra tensors may differ."""
+    """The parts of a call on which all members of its group must agree.
+
+    Shapes, splits and the root's extra tensors may differ, so they are left out.
+    """
     op = entry.op
     if op in ("barrier", "coalesced") or not entry.dtypes:
         return op, None, None
@@ -135,11 +140,12 @@ class Site(NamedTuple):
 
     @classmethod
     def of(cls, frames: Sequence[Frame], mentioned: Set[str] = frozenset()) -> "Site":
-        """Works out how a call was launched.
+        """Works out from its stack how a call was launched.
 
         `mentioned` are the identifiers in the calling functions, where their code can be read. An
-        entry does not say whether its call was asynchronous, so it is taken to be if a caller
-        mentions async_op or a stream. So is a call from C++, as in DDP, which has no frames.
+        entry does not say whether its call was asynchronous, so the call is taken to be
+        asynchronous if a caller mentions async_op or a stream. A call from C++, as in DDP, has no
+        frames and is taken to be asynchronous too.
         """
         calls = [frame.function for frame in frames if (frame.file or "").endswith(C10D_FILE)]
         overlaps = not calls or calls[-1] in _ASYNCHRONOUS or not _OVERLAPPING.isdisjoint(mentioned)

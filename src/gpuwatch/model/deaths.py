@@ -34,7 +34,10 @@ class Observed(Exit, kw_only=True):
 
 @dataclass(eq=False)
 class Failure:
-    """One process's end, from all that reported it: itself, its launcher, the kernel, gpuwatch."""
+    """One process's failure, put together from every report of it.
+
+    The reports come from the process itself, its launcher, the kernel and gpuwatch.
+    """
 
     sign: Sign  # the first report
     rank: int | None
@@ -46,11 +49,11 @@ class Failure:
     message: str = ""
     address: int | None = None
     native: list[Frame] = field(default_factory=list)
-    python: list[Frame] = field(default_factory=list)  # of a traceback
+    python: list[Frame] = field(default_factory=list)  # the frames of its Python traceback
     threads: list[Thread] = field(default_factory=list)
     forms: set[Form] = field(default_factory=set)
     first: bool = False  # its launcher, or gpuwatch, saw it fail first
-    confirmed: bool = False  # something outside it saw it end
+    confirmed: bool = False  # its exit was seen from outside the process
     kernel_line: str | None = None
     oom_kill: Exit | None = None
     death: Death | None = None  # if gpuwatch saw it
@@ -74,7 +77,10 @@ class Failure:
 
     @property
     def stack(self) -> ProcessStack | None:
-        """The tracer's, or else what it printed. The thread that failed comes first."""
+        """The stacks that the tracer captured, or else those that the process printed.
+
+        The thread that failed comes first.
+        """
         if self.death is not None and self.death.stack is not None and not self.raised:
             return self.death.stack
         current = next((thread for thread in self.threads if thread.current), None)
@@ -95,8 +101,8 @@ class Ending(Enum):
     EXITED = auto()  # with an error, and no traceback
     KILLED = auto()
     OUT_OF_MEMORY = auto()
-    STOOD_STILL = auto()  # until a timer gave up on it
-    VANISHED = auto()  # the kernel did not say how
+    STOOD_STILL = auto()  # the process made no progress until a timeout ended it
+    VANISHED = auto()  # the process is gone, and the kernel did not say how it ended
 
 
 class Fate(NamedTuple):
@@ -105,7 +111,7 @@ class Fate(NamedTuple):
     failure: Failure
     ending: Ending
     kind: Kind
-    signature: str  # equal for its repeats
+    signature: str  # the same each time that this failure recurs
     frame: Frame | None
     signal: int | None = None
 
@@ -115,7 +121,7 @@ class DeathCause(Enum):
     # A line matches the table of known failures, and no process reported a failure of its own.
     KNOWN = auto()
     FAILED_TEST = auto()
-    HANG = auto()  # they died of waiting, or of a mismatch
+    HANG = auto()  # the processes died of a timeout, or of a mismatch between their calls
     LEFT_EARLY = auto()
     DISAGREED = auto()  # the ranks' calls differed, and the message does not say which was wrong
     NOT_ALL_JOINED = auto()
@@ -131,8 +137,9 @@ class DeathVerdict(Struct, frozen=True):
     kind: Kind
     cause: DeathCause
     sign: Sign  # where the evidence begins
-    failures: Sequence[Failure] = ()  # those that it explains, the earliest first
-    fate: Fate | None = None  # of the first, if the failure is its own
+    failures: Sequence[Failure] = ()  # the failures that this explains, the earliest first
+    # The fate of the first of `failures`, if that process failed by itself.
+    fate: Fate | None = None
     culprits: Sequence[Fate] = ()
     leavers: Sequence[RankState] = ()  # ranks that exited normally, but too soon
     hang: HangVerdict | None = None
@@ -142,7 +149,7 @@ class DeathVerdict(Struct, frozen=True):
     known: Noted | None = None
 
     def explained_by(self, hang: HangVerdict) -> "DeathVerdict":
-        """The same deaths, where recorders show what they followed from."""
+        """This verdict, with its cause replaced by a hang that the Flight Recorders show."""
         return replace(
             self,
             kind=hang.kind,

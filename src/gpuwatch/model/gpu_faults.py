@@ -10,9 +10,9 @@ from gpuwatch.model.gpus import Gpu, GpuEvent
 from gpuwatch.model.incidents import Scope, Severity
 from gpuwatch.model.text import count
 
-# An open NVML session makes a reset fail, and `gpuwatch release` ends gpuwatch's own.
+# An open NVML session makes a reset fail, so `gpuwatch release` first closes gpuwatch's session.
 RESET_COMMAND = "gpuwatch release -- nvidia-smi --gpu-reset"
-THIS_GPU = "{gpu}"  # in advice, it stands for the option that picks the GPU
+THIS_GPU = "{gpu}"  # a placeholder in advice, for the nvidia-smi option that picks the GPU
 _AS_ROOT = f"run `{RESET_COMMAND}{THIS_GPU}` as root"
 RESET = f"Stop its jobs and {_AS_ROOT}, or reboot. If it recurs, have it replaced."
 _WHEN_FREE = f"When it is next free, {_AS_ROOT}."
@@ -77,7 +77,7 @@ _MEANINGS = {
 }
 _NVLINK5 = range(144, 151)
 _RECOVERY = 154
-# The driver's event for these has only the number, and the kernel's line has the details.
+# For these Xids the driver's event gives only the number. The details are in the kernel's log.
 TOLD_BY_THEIR_LINES = (*_NVLINK5, _RECOVERY)
 _NVLINK5_LINE = re.compile(r"\b(Fatal|Nonfatal)\b(?:.*?\(0x([0-9a-f]{8}))?")
 _HARMLESS_NETIR = (0x26, 0x28)  # subcodes of Xid 149, in bits 20 to 25 of its first word
@@ -146,7 +146,7 @@ MISSING = Meaning("is missing", REBOOT)
 
 
 def meaning_of(event: GpuEvent) -> Meaning | None:
-    """None for a message that reports no fault."""
+    """What a GPU's event means, or None if it reports no fault."""
     xid, line = event.xid, event.line
     if xid is None:
         return _amdgpu(event)
@@ -184,7 +184,8 @@ def _recovery(line: str) -> Meaning | None:
 def _nvlink5(xid: int, line: str) -> Meaning:
     """The meaning of an NVLink 5 Xid.
 
-    If one that is not fatal needs a repair anyway, an Xid 154 follows.
+    A non-fatal error is said to need no action, because an Xid 154 follows if it does need a
+    repair.
     """
     if (match := _NVLINK5_LINE.search(line)) is None:
         return Meaning("an NVLink error", "See in dmesg whether it was fatal.", severity="warning")
@@ -210,7 +211,10 @@ def _amdgpu(event: GpuEvent) -> Meaning:
 
 
 def condition_of(gpu: Gpu) -> Meaning | None:
-    """A lasting fault that its reading shows. The text follows the GPU's name."""
+    """The lasting fault that the GPU's reading shows, if any.
+
+    Its text is worded to follow the GPU's name, as in "GPU 0 is lost".
+    """
     if gpu.error in _UNUSABLE:
         return _UNUSABLE[gpu.error]
     if gpu.remapped_rows and gpu.remapped_rows.failed:

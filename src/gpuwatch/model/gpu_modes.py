@@ -4,9 +4,10 @@ from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.jobs import GpuMode
 
 _FULL, _NO_TRAFFIC, _SOME_WORK = 95, 1, 5  # percent
-# The share of its limit that a GPU draws while a kernel only spins. A small card's is larger.
+# A GPU whose kernel only spins usually draws less than _IDLE_POWER of its power limit. For a card
+# with a limit below _SMALL_CARD watts, the share is _SMALL_CARDS_POWER.
 _IDLE_POWER, _SMALL_CARD, _SMALL_CARDS_POWER = 0.4, 100, 0.6
-_FULL_POWER = 0.9  # only arithmetic draws this share, with or without memory traffic
+_FULL_POWER = 0.9  # this share of the limit proves work, even with no memory traffic
 
 
 def draws_much(gpu: Gpu | None) -> bool:
@@ -33,6 +34,7 @@ def mode_of(gpu: Gpu | None) -> GpuMode | None:
         return None
     flat_out = gpu.power_watts >= _FULL_POWER * gpu.power_limit_watts
     if traffic > _NO_TRAFFIC or flat_out or (busy < _FULL and draws_much(gpu)):
-        # A desktop's own drawing shows in these readings too.
+        # A desktop's graphics show in these readings too, so a light load proves work only if no
+        # other process is on the GPU.
         return "works" if len(gpu.processes or ()) == 1 or busy >= 50 else None
     return "spins" if busy >= _FULL else None

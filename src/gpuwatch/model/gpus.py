@@ -69,7 +69,8 @@ class Gpu(Struct, frozen=True):
     nvlink_rx_bytes_per_second: int | None = None
     nvlink_tx_bytes_per_second: int | None = None
     links: GpuLinks | None = None
-    recovery_action: int | None = None  # that the driver asks for, numbered as in Xid 154
+    # The repair that the driver asks for, numbered as in Xid 154.
+    recovery_action: int | None = None
     holds_page_cache: bool = False  # its memory is a NUMA node of the host, as on GH200
     sm_activity_percent: int | None = None
     tensor_activity_percent: int | None = None
@@ -80,7 +81,10 @@ class Gpu(Struct, frozen=True):
 
     @property
     def identity(self) -> str:
-        """Its address where that is known, because the kernel log names a GPU by nothing else."""
+        """A key for the GPU: its PCI address, or else its UUID or its index.
+
+        The address is preferred because the kernel's log names a GPU by nothing else.
+        """
         return self.pci_address or self.uuid or f"#{self.index}"
 
 
@@ -91,9 +95,9 @@ class GpuEvent(Struct, frozen=True):
     uuid: str | None = None
     pci_address: str | None = None
     pid: int | None = None
-    line: str | None = None  # of the kernel log
+    line: str | None = None  # the line of the kernel's log that reports it
     at: float = 0.0  # seconds since boot
-    ring: str | None = None  # that timed out
+    ring: str | None = None  # the name of the amdgpu ring that timed out
     reset: Reset | None = None
     memory_lost: bool = False
     of_switch: bool = False  # an SXid, at the address of an NVSwitch

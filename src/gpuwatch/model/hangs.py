@@ -14,7 +14,9 @@ from gpuwatch.model.obstacles import Obstacle
 from gpuwatch.model.stacks import Frame, is_plumbing, is_user_frame
 from gpuwatch.model.streams import Launch
 
-PATIENCE = 6  # times stall_after: each step of doubt, and of severity, takes this much longer
+# The factor between the delays of a hang's alerts. A wait that may be work becomes a warning after
+# this many times `stall_after`, and a warning becomes critical after this many times its own delay.
+PATIENCE = 6
 
 
 class HangSettings(NamedTuple):
@@ -24,15 +26,15 @@ class HangSettings(NamedTuple):
 
 
 class Certainty(IntEnum):
-    """What a chain of waits ends in, the surest sign of a hang first.
+    """How sure it is that a chain of waits is a hang, with the surest value first.
 
-    It decides how soon to warn.
+    It depends on what the chain ends in, and decides how soon to warn.
     """
 
     PROVED = auto()
     SUSPECTED = auto()
     COULD_BE_WORK = auto()
-    UNSEEN = auto()  # a rank on another host, which may be at work
+    UNSEEN = auto()  # the chain ends at a rank on another host, which may be at work
     IS_WORK = auto()
 
 
@@ -40,29 +42,31 @@ class Via(Enum):
     """How one process waits for another."""
 
     CALL = auto()  # a collective, a transfer or a rendezvous
-    HOLDER = auto()  # of a lock or a pipe
+    HOLDER = auto()  # the other process holds a lock, or the far end of a pipe
     STORE = auto()
     REPLY = auto()
     CHILD = auto()
     TEARDOWN = auto()
-    BACKWARD = auto()  # DDP reduces gradients there, and no recorder shows it
-    GPU = auto()  # whose kernel may be a collective that left no entry
-    SAME_PLACE = auto()  # most ranks stand at one place, and the others do not
+    BACKWARD = auto()  # in the backward pass, where DDP reduces gradients with no record
+    GPU = auto()  # through its GPU, whose kernel may be a collective that left no entry
+    # Most ranks are stopped at the same place in the code, so they are taken to wait for the rest.
+    SAME_PLACE = auto()
 
 
 class Wait(NamedTuple):
     """An edge of the wait-for graph."""
 
     since: float
-    on: frozenset[int] = frozenset()  # indexes in job.processes
+    on: frozenset[int] = frozenset()  # whom it waits for, as indexes in job.processes
     remote: tuple[int, ...] = ()  # ranks on other hosts that it may be waiting for
     entry: Collective | None = None
     call: Call | None = None
     exact: bool = True  # `on` is known, rather than "whoever is not waiting"
-    lagging: bool = False  # its peers have completed what it has not
+    lagging: bool = False  # a peer has already completed the call that this rank is still in
     incomplete: bool = False  # some of `on` have not even enqueued their part
     launch: Launch | None = None  # for a wait on the GPU
-    unstarted: frozenset[int] = frozenset()  # their GPUs have not reached it, and others' have
+    # The ranks whose GPUs have not started the call, although other ranks' GPUs have.
+    unstarted: frozenset[int] = frozenset()
     obstacle: Obstacle | None = None  # for a wait on a lock or a pipe that another rank holds
     via: Via = Via.CALL
     certainty: Certainty = Certainty.PROVED  # no verdict that rests on this edge is surer
@@ -81,7 +85,8 @@ class Cause(Enum):
     DIFFERENT_CALLS = auto()
     DIFFERENT_SIZES = auto()
     DIFFERENT_DTYPES = auto()
-    PASSED_TOO_LITTLE = auto()  # gloo aborted it for that, before its call was read
+    # gloo aborted the rank for passing too little data, before its call could be read.
+    PASSED_TOO_LITTLE = auto()
     DIFFERENT_CALL_ON_STACK = auto()
     DIFFERENT_GROUPS = auto()
     CYCLE = auto()
@@ -90,16 +95,17 @@ class Cause(Enum):
     # The chain ends at a process that waits for no other.
     EXITED = auto()
     STOPPED = auto()
-    BLOCKED = auto()  # its obstacles say on what
+    BLOCKED = auto()  # the process's obstacles say what it is blocked on
     LOOPS_WITHOUT_WORK = auto()
     WORKING = auto()
     AWAITS_OWN_GPU = auto()
     BEHIND_IN_NCCL = auto()
     NEVER_CALLED = auto()  # the evidence can't show what it did instead
     NO_DUMP = auto()
-    NEVER_CAME = auto()  # from a log: it is the only silent rank, or a barrier's error names it
+    # From a log: the rank is the only one that printed nothing, or a barrier's error names it.
+    NEVER_CAME = auto()
     HUNG_IN_CUDA = auto()
-    # It ends in a call that every rank in view has made.
+    # The chain ends in a call that every rank in view has made.
     GPU_NOT_THERE_YET = auto()
     LAGGING = auto()
     MISSING_ELSEWHERE = auto()
@@ -125,7 +131,7 @@ class Basis(Enum):
 
 
 class Branch(Struct, frozen=True):
-    """One rank's way to a call, from where it parts from another's."""
+    """The frames that led one rank to its call, from where its stack differs from another's."""
 
     index: int  # in job.ranks
     call: Collective
@@ -133,15 +139,18 @@ class Branch(Struct, frozen=True):
 
     @property
     def line(self) -> Frame | None:
-        """The line to show: the user's own, at or beneath the point where the stacks part, or else
-        the framework's.
+        """The frame to show for this branch.
+
+        That is the first frame of the user's own code at or below the point where the stacks part.
+        Failing that, it is the framework's frame at that point, unless that only passes the call
+        on.
         """
         own = (frame for frame in self.frames if is_user_frame(frame))
         return next(own, None) or (None if is_plumbing(self.frames[0]) else self.frames[0])
 
 
 class Swallowed(NamedTuple):
-    """An exception that a suspect lived through, and that may have made it skip a call."""
+    """An exception that a suspected rank survived, and that may have made it skip a call."""
 
     rank: int | None
     text: str
@@ -156,7 +165,7 @@ class Reason(NamedTuple):
     ranks: Sequence[RankState] = ()
     wait: Wait | None = None  # the wait of one of the ranks that it holds up
     certainty: Certainty = Certainty.SUSPECTED
-    unseen: Sequence[int] = ()  # the numbers of ranks that left no state
+    unseen: Sequence[int] = ()  # the numbers of culprits for which there is no RankState
     others: Sequence[RankState] = ()  # ranks that are involved, but not to blame
     basis: Basis = Basis.MAJORITY
 
@@ -179,14 +188,16 @@ class HangVerdict(Struct, frozen=True):
     reasons: Sequence[Reason]
     severity: Severity = "critical"
     waits: Mapping[int, Wait] = {}  # by index in job.processes
-    calls: Mapping[int, Collective] = {}  # the same, for the calls that disagree
-    branches: Sequence[Branch] = ()  # of a culprit, then of a rank that it disagrees with
-    thread: Frame | None = None  # the function of a thread that shares the group with the main one
+    calls: Mapping[int, Collective] = {}  # the calls that disagree, by index in job.processes
+    # A culprit's branch, then that of a rank which it disagrees with.
+    branches: Sequence[Branch] = ()
+    # The function of a second thread that makes calls on the same group as the main thread.
+    thread: Frame | None = None
     swallowed: Swallowed | None = None
     waited: float | None = None
     warning_in: float | None = None  # seconds until a wait that may be work becomes a warning
     timeout_in: float | None = None
-    unseen: bool = False  # it may be waiting for a rank on another host
+    unseen: bool = False  # the job may be waiting for a rank on another host
     timed_out: bool = False
     timeout: float | None = None  # the timeout that ran out, in seconds
     not_ruled_out: Sequence[int] = ()  # ranks that left no evidence either way
@@ -198,7 +209,7 @@ class HangVerdict(Struct, frozen=True):
 
     @property
     def spoils_results(self) -> bool:
-        """A mismatch that did not hang."""
+        """Whether the ranks' calls disagreed without hanging, so that results may be wrong."""
         return bool(self.calls) and self.waited is None and not self.timed_out
 
     @property
@@ -213,7 +224,8 @@ class Doubt(Enum):
     WAITS_TOO_YOUNG = auto()
     NOTHING_UNFINISHED = auto()
     WENT_ON_ELSEWHERE = auto()
-    # These mean that a hang could not have shown in the dumps.
+    # The values from here on mean that the dumps can't rule out a hang. `NoVerdict.blind` relies on
+    # this order.
     MAY_HAVE_STOPPED_SINCE = auto()
     DUMPS_MISSING = auto()
     MAY_BE_DEADLOCKED_UNSEEN = auto()

@@ -1,4 +1,4 @@
-"""The last minutes of the readings that are charted, one for each report."""
+"""The last minutes of the readings that are charted, with one value from each Report."""
 
 import math
 from array import array
@@ -10,9 +10,11 @@ from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.incidents import Finding, Trend
 from gpuwatch.model.report import Report
 
-Key = tuple[str, int | str | None]  # a quantity, and the GPU or job that it is of
+Key = tuple[str, int | str | None]  # a quantity, and the GPU or job on which it was measured
 _KEPT = 600
-_POINTS, _LEAST, _GPUS = 40, 5, 4  # of an incident's trends
+# An incident's trends have at most _POINTS points each, need at least _LEAST readings, and cover at
+# most _GPUS GPUs.
+_POINTS, _LEAST, _GPUS = 40, 5, 4
 
 
 class Series(Struct, frozen=True):
@@ -44,7 +46,10 @@ def _readings(report: Report) -> dict[Key, float | None]:
 
 
 class History:
-    """One thread adds to it, and any may read it. NaN stands for a reading that was not made."""
+    """The recent values of each charted reading, with NaN where a reading was not made.
+
+    One thread adds to it, and any thread may read it.
+    """
 
     def __init__(self, earlier: Sequence[Series] = ()) -> None:
         self._series = {
@@ -64,7 +69,7 @@ class History:
         return [None if math.isnan(v) else v for v in self._series.get((quantity, subject), ())]
 
     def of(self, report: Report) -> list[Series]:
-        """Of what is in `report`, which may be one user's part of the whole."""
+        """The series for the GPUs and jobs in `report`, which may show only one user's jobs."""
         return [Series(key, self.values(*key)) for key in _readings(report)]
 
     def before(self, finding: Finding) -> tuple[Trend, ...]:

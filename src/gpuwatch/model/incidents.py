@@ -18,7 +18,10 @@ SEVERITY_ORDER: dict[str, int] = {"critical": 0, "warning": 1, "info": 2}
 
 
 def hang_key(job: str) -> str:
-    """All of a job's hangs share it, so that the job has one such incident at a time."""
+    """The key of a job's hang findings.
+
+    All of a job's hangs share it, so that the job has one such incident at a time.
+    """
     return f"hang:{job}"
 
 
@@ -37,8 +40,8 @@ class Culprit(Masked, frozen=True):
     pod: str | None = None
 
 
-# The states of a rank that does no work and is in no collective. It is called "idle" instead only
-# if it waits for requests.
+# The states of a rank that does no work and is in no collective. A rank that waits for requests has
+# the state "idle" instead.
 STANDING_STILL = ("sleeping", "blocked", "spinning")
 
 
@@ -55,9 +58,10 @@ class RankRow(Masked, frozen=True):
     size: str | None = None
     frame: Frame | None = None
     waits_for: tuple[int, ...] = ()
-    done: bool = False  # `op` is the last one that it finished, not one that it is in
+    done: bool = False  # `op` is the rank's last finished call, and not a call that it is in
     note: str | None = None
-    # In a Report's list of jobs: what torch's allocator holds on all devices, and on each.
+    # What torch's allocator holds: the totals over all devices, and then `memory` for each device.
+    # These are filled in only in a Report's list of jobs.
     allocated_bytes: int | None = None
     reserved_bytes: int | None = None
     peak_allocated_bytes: int | None = None
@@ -81,15 +85,17 @@ class Finding(Masked, frozen=True, kw_only=True):
     advice: str
     scope: Scope = "job"
     event: bool = False  # it happened once, as opposed to a condition that lasts
-    occurred: float | None = None  # seconds since boot; the same event may be read twice
+    # When the event happened, in seconds since boot; it identifies an event that is read twice.
+    occurred: float | None = None
     likely_cause: str | None = None  # another incident's id
     job: str | None = None
     job_name: str | None = None
     user: str | None = None
     command: str | None = None
     directory: str | None = None
-    meeting: str | None = None  # the same for all who watch a part of one job
-    consequence: bool = False  # a failure that some other rank's must have caused
+    # An id for the job, which is the same in every gpuwatch that watches a part of it.
+    meeting: str | None = None
+    consequence: bool = False  # this failure must have been caused by another rank's failure
     evidence: str | None = None  # what the verdict rests on
     culprits: tuple[Culprit, ...] = ()
     ranks: tuple[RankRow, ...] = ()
@@ -100,7 +106,7 @@ class Finding(Masked, frozen=True, kw_only=True):
     could_be_work: bool = False
     warning_in_seconds: float | None = None  # until a wait that may be work becomes a warning
     lost_share: float | None = None
-    lasted_seconds: float | None = None  # of a straggler
+    lasted_seconds: float | None = None  # how long a straggler has been slow
     growth_bytes_per_second: int | None = None
     runs_out_in_seconds: int | None = None
     first_failed_rank: int | None = None  # from a log; it need not be a culprit
@@ -118,9 +124,11 @@ class Finding(Masked, frozen=True, kw_only=True):
     only_slows: bool = False  # a fault that stops nothing, or a straggler whose GPU is slow
     nobody_missing: bool = False  # every rank has made the call that hangs
     unseen: bool = False  # the wait may end at a rank on another host, which may be at work
-    awaits_repair: bool = False  # it never expires, and only a repair or an acknowledgement ends it
+    # The incident never expires, and only a repair or an acknowledgement ends it.
+    awaits_repair: bool = False
     window: float = 0.0  # the seconds of readings that it takes to find this condition
-    baseline: dict[str, float] = field(default_factory=dict)  # what a link was when it was healthy
+    # A link's readings from when it was healthy.
+    baseline: dict[str, float] = field(default_factory=dict)
     gpus: tuple[Gpu, ...] = ()
     stacks: tuple[ProcessStack, ...] = ()
 
@@ -156,7 +164,7 @@ class Incident(Finding, frozen=True, kw_only=True):
     resolved_at: datetime | None = None
     acknowledged_at: datetime | None = None
     count: int = 1
-    ending: str | None = None  # an `Ending`, or one of a later release
+    ending: str | None = None  # an `Ending`, or a value that a later release has added
     before: tuple[Trend, ...] = ()
 
     @property
@@ -171,7 +179,7 @@ class Selection(Struct, frozen=True, omit_defaults=True):
     since: float | None = None  # seconds since the epoch
     kind: str | None = None
     user: str | None = None
-    severity: Severity | None = None  # or worse
+    severity: Severity | None = None  # this severity or a worse one
 
     def has(self, incident: Incident) -> bool:
         return (

@@ -36,16 +36,18 @@ class Call(Struct, frozen=True):
     kind: CallKind
     op: str
     peer: int | None = None  # global rank
-    recorded: bool = False  # a recorder that is on has an entry for each such call
+    recorded: bool = False  # the Flight Recorder, if it is on, has an entry for each such call
     certain: bool = True  # False for an event loop that may or may not be waiting for peers
     group: str | None = None
-    connecting: bool = False  # the ranks have met, and it is setting up a backend
-    may_compute: bool = False  # it runs a whole program, as JAX's calls do, and need not be waiting
-    makes: tuple[str, tuple[int, ...]] | None = None  # the name and ranks of a new group
+    connecting: bool = False  # the rendezvous is over, and the call is setting up a backend
+    # The call runs a whole compiled program, as JAX's calls do, so the rank need not be waiting.
+    may_compute: bool = False
+    # The name and ranks of the group that the call is creating.
+    makes: tuple[str, tuple[int, ...]] | None = None
 
     @property
     def is_exit(self) -> bool:
-        """The script has ended, one way or another."""
+        """Whether the rank is exiting: its script has ended, normally or not."""
         return self.kind == "teardown" and self.op != "destroy_process_group"
 
 
@@ -53,23 +55,26 @@ EXIT_HOOK = Call("teardown", "an exit hook")
 
 
 SHUTDOWN = 10.0  # seconds that a program may take to exit, once it has killed its own workers
-KEPT_SAMPLES = 600  # of a rank's activity
+KEPT_SAMPLES = 600  # the most Activity samples that are kept for a rank
 
 
 class Activity(Struct, frozen=True, gc=False):
     """One sample of a rank's counters, taken while it records no collectives."""
 
     at: float
-    cpu: float = 0.0  # seconds, of the rank's own threads and of its children
-    io: int = 0  # bytes read and written by the same
-    transport_cpu: float = 0.0  # seconds, of the threads that move data for collectives
+    cpu: float = 0.0  # CPU seconds used by the rank's own threads and by its children
+    io: int = 0  # bytes read and written by those threads and children
+    transport_cpu: float = 0.0  # CPU seconds of the threads that move data for collectives
     wakeups: int = 0  # how often the lead thread has blocked
     runnable: bool = False
     place: int = 0  # changes when the user's frames or variables change
 
 
 class Communicator(Struct, frozen=True):
-    """NCCL's own record. Its counts leave out sends, receives and replays of CUDA graphs."""
+    """A communicator, as NCCL itself records it.
+
+    Its counts leave out sends, receives and replays of CUDA graphs.
+    """
 
     hash: int  # the same on all of its ranks
     rank: int
@@ -81,8 +86,8 @@ class MappedFile(Struct, frozen=True):
     """The file behind the address of a bus error."""
 
     path: str
-    offset: int  # of the fault, in the file
-    size: int | None = None  # the file's now, if it can still be found
+    offset: int  # the position in the file at which the fault happened
+    size: int | None = None  # the file's present size, if the file can still be found
 
 
 class Death(Struct, frozen=True):
@@ -94,17 +99,20 @@ class Death(Struct, frozen=True):
     command: str | None = None
     fault_address: int | None = None
     fault_file: MappedFile | None = None
-    shm_bytes: int | None = None  # the size of /dev/shm, as it saw it
+    shm_bytes: int | None = None  # the size of the /dev/shm that the process saw
     stack: ProcessStack | None = None
     capturing: bool = False  # native frames, or its pod's status, are still on their way
     collectives: tuple[Collective, ...] = ()
     libraries: dict[str, str] = {}
     traced: bool = False  # this is the tracer's record, and not just the exit status
-    stderr: str | None = None  # if it had a file of its own
+    stderr: str | None = None  # what the process wrote to stderr, if that was a file of its own
     kernel_line: str | None = None
-    out_of_memory: bool = False  # on the kernel's or the cgroup's evidence
-    left_at: Frame | None = None  # where it exited in mid-call, as os._exit does; only if traced
-    missed: bool = False  # it was killed while it was needed, or is a server's part that failed
+    out_of_memory: bool = False  # the kernel or the cgroup shows that it ran out of memory
+    # The user's line at which the process exited abruptly, as with os._exit; known only if it was
+    # traced.
+    left_at: Frame | None = None
+    # The process was killed while the job still needed it, or it is a part of a server and failed.
+    missed: bool = False
     evicted: str | None = None  # why Kubernetes ended its pod
 
     @property
@@ -114,14 +122,14 @@ class Death(Struct, frozen=True):
 
 class RankState(Struct, frozen=True):
     rank: int | None
-    pid: int  # 0, and the host "", where a dump or a log does not say
+    pid: int  # 0 if a dump or a log does not give it; `host` is then ""
     host: str
     state: RunState = "running"
     readable: bool = True  # False when this reading is missing or out of date
     recorder: Literal["on", "off", "unreadable"] = "off"
     collectives: tuple[Collective, ...] = ()
-    groups: dict[str, tuple[int, ...]] = {}  # name -> global ranks, in group order
-    completed_at: dict[str, float] = {}  # name -> when a completion was last seen
+    groups: dict[str, tuple[int, ...]] = {}  # group name -> global ranks, in group order
+    completed_at: dict[str, float] = {}  # group name -> when a completion was last seen
     threads: tuple[ThreadStack, ...] = ()  # Python frames only; the lead thread is first
     call: Call | None = None
     activity: tuple[Activity, ...] = ()
@@ -129,33 +137,39 @@ class RankState(Struct, frozen=True):
     children: tuple[int, ...] = ()
     rate: float | None = None  # collectives per second
     death: Death | None = None
-    # How many it has posted on each connection, if all were seen.
+    # How many sends or receives the rank has posted on each connection; None unless all were seen.
     transfers: dict[str, int] | None = None
-    sees_completions: bool = True  # False where nothing retires entries, so all count as done
+    # False where the backend never marks entries as finished, so that all are counted as done.
+    sees_completions: bool = True
     on_gpu: bool = False  # a GPU's driver is loaded
-    # With a GPU: since when no frame of the lead thread has moved.
+    # For a rank that uses a GPU: the time since which no frame of its lead thread has changed.
     frozen_since: float | None = None
-    # The lead thread is held in the driver; None until that is known.
+    # Whether the lead thread is waiting inside the GPU's driver; None until that is known.
     awaits_gpu: bool | None = False
-    written_at: float | None = None  # its dump's file time, which a copy makes later
-    # Once it has been quiet for a while: what it waits for, then what that one waits for.
+    written_at: float | None = None  # its dump's modification time, which copying may make later
+    # The chain of waits: what the rank is blocked on, then what the holder of that is blocked on,
+    # and so on. It is read only once the rank has been quiet for a while.
     obstacles: tuple[Obstacle, ...] = ()
-    served_ago: float | None = None  # since a process that it waited for here was last at work
+    # Seconds since an outside process that the rank waited for was last seen at work.
+    served_ago: float | None = None
     thrown: Thrown | None = None
     shm_bytes: int | None = None
     adapters: tuple[str, ...] = ()  # the InfiniBand or RoCE devices that it has open
-    traffic: int | None = None  # bytes a second on those of them that no other job uses
+    traffic: int | None = None  # bytes a second on those of `adapters` that no other job uses
     arrivals: tuple[Arrivals, ...] = ()
-    gpu_seconds: float | None = None  # spent in collectives so far, where NCCL's timing is on
-    gpu: Gpu | None = None  # the one on which it holds the most memory
-    gpu_mode: GpuMode | None = None  # None where its GPU is shared or unread, or in between
+    gpu_seconds: float | None = None  # its GPU's total time in collectives, if NCCL's timing is on
+    gpu: Gpu | None = None  # the GPU on which it holds the most memory
+    # None if its GPU is shared, was not read, or gives a reading that fits no mode.
+    gpu_mode: GpuMode | None = None
     gpu_mode_since: float | None = None
     gpu_worked_at: float | None = None
-    role: str | None = None  # of a server's process that is no rank, such as "engine"
+    role: str | None = None  # what a server's process that is not a rank does, such as "engine"
     has_served: bool = False  # it has been seen in a loop that takes requests
-    executable: str = ""  # the kernel's name for it
-    has_optimizer: bool = False  # among its variables; looked for only once it is quiet
-    stopped_alone: bool = False  # its parent runs on, so it is not part of a suspended session
+    executable: str = ""  # the process's name, as the kernel gives it
+    # An optimizer is among its variables; this is looked for only once the rank is quiet.
+    has_optimizer: bool = False
+    # It is stopped while its parent runs on, so it is not part of a suspended session.
+    stopped_alone: bool = False
     communicators: tuple[Communicator, ...] = ()
     memory: tuple[TorchMemory, ...] = ()
     counted: Counted | None = None
@@ -173,12 +187,12 @@ class RankState(Struct, frozen=True):
     def last_collective(self) -> Collective | None:
         entries = self.collectives
         if entries and entries[0].backend == entries[-1].backend:
-            return entries[-1]  # each backend's are in order
+            return entries[-1]  # the entries of one backend are in order
         return max(reversed(entries), key=attrgetter("at"), default=None)
 
     @property
     def has_finished(self) -> bool:
-        """It exited with 0, or was on its way out with no exception when it was last seen."""
+        """Whether the rank exited with 0, or was exiting with no exception when last seen."""
         code = self.death.code if self.death else None
         leaving = self.call is not None and self.call.is_exit and self.thrown is None
         return code == 0 or (leaving and code in (None, -signal.SIGTERM))
@@ -205,7 +219,8 @@ class Origin(Struct, frozen=True):
     run: str | None = None  # torchelastic's or MPI's id for the launch
     slurm_job: str | None = None
     slurm_nodes: str | None = None
-    # There rank 0 often calls the rendezvous localhost, and the other ranks don't.
+    # The job runs in a Kubernetes pod. There, rank 0 often gives the rendezvous address as
+    # localhost while the other ranks don't.
     in_a_pod: bool = False
 
     def meeting(self, world_size: int | None) -> str | None:
@@ -224,9 +239,12 @@ class Evidence(Struct, frozen=True):
     """Where a job's state comes from, and so what it can't show."""
 
     medium: Literal["live", "snapshots", "last samples", "dumps", "logs"] = "live"
-    hides_transfers: bool = False  # it used gloo's send or recv, which older torch does not record
+    # The job used gloo's send or recv, which older torch does not record.
+    hides_transfers: bool = False
     damaged: frozenset[int] = frozenset()  # ranks that wrote a dump which can't be read
-    usual_pause: float = 0.0  # between collectives, in the parts of its dumps that were not kept
+    # The usual pause between collectives, in seconds. It is held here because most of the dumps'
+    # entries are not kept.
+    usual_pause: float = 0.0
 
     @property
     def is_sampled(self) -> bool:
@@ -249,9 +267,9 @@ class JobState(Struct, frozen=True):
     deaths: tuple[Death, ...] = ()  # of its processes that are not ranks
     traced: bool = False
     spawning_at: float | None = None  # when mp.spawn was last busy starting more ranks
-    cancelled: bool = False  # its launcher went down with it
-    stderr: str | None = None  # the tail, once something has failed
-    logs: tuple[Log, ...] = ()  # what that, and the failed ranks' own files, say
+    cancelled: bool = False  # the job was asked to end, or its launcher ended along with its ranks
+    stderr: str | None = None  # the tail of the job's stderr, once something has failed
+    logs: tuple[Log, ...] = ()  # what was parsed from `stderr` and from the failed ranks' own files
     complaint: str | None = None  # a recent line of its output that tells of a skipped step
     origin: Origin = Origin()
     evidence: Evidence = Evidence()
@@ -261,8 +279,8 @@ class JobState(Struct, frozen=True):
     agrees: bool = False  # its ranks' calls have been compared as they were read, and are alike
     was_idle: bool = False  # it has waited for requests of late
     under_run: bool = False  # a `gpuwatch run` in another process started it
-    shares_store: bool = False  # and that one writes to our store
-    memory_past: MemoryPast | None = None  # once one of its processes has ended
+    shares_store: bool = False  # that `gpuwatch run` writes to the same store as this process
+    memory_past: MemoryPast | None = None  # set once one of the job's processes has ended
 
     @property
     def pids(self) -> set[int]:
@@ -287,6 +305,6 @@ class JobState(Struct, frozen=True):
 
     @property
     def all_deaths(self) -> list[Death]:
-        """Its ranks' and its other processes', the earliest first."""
+        """The deaths of the job's ranks and of its other processes, the earliest first."""
         own = (replace(r.death, rank=r.rank) for r in self.ranks if r.death is not None)
         return sorted([*own, *self.deaths], key=attrgetter("at"))

@@ -36,7 +36,10 @@ class Kind(StrEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> "Kind":
-        """A later release may share the store, and its new kinds must not pass for damage."""
+        """Accepts a kind that this release does not know.
+
+        A later release may share the store, and its new kinds must not be taken for damaged data.
+        """
         kind = str.__new__(cls, value)
         kind._name_ = kind._value_ = str(value)
         return kind

@@ -12,7 +12,8 @@ from msgspec import Struct
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.text import signal_name
 
-# {name}, or {name?text} for text that is left out where the fact is missing, with % for its value.
+# A placeholder in a template. {name} gives the fact's value, and {name?text} gives the text with
+# the value in place of %. Both give nothing if the fact is missing.
 _FIELD = re.compile(r"\{(\w+)(?:\?([^{}]*))?\}")
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 
 class Port(Struct, frozen=True, omit_defaults=True):
-    """Of an InfiniBand or RoCE adapter. Counters run from when its driver was loaded."""
+    """A port of an InfiniBand or RoCE adapter. Its counters start when the driver is loaded."""
 
     device: str
     number: int
@@ -16,7 +16,7 @@ class Port(Struct, frozen=True, omit_defaults=True):
     roce: bool = False
     gbps: float | None = None
     downs: int | None = None
-    moved_bytes: int | None = None  # both ways
+    moved_bytes: int | None = None  # sent plus received
     bytes_per_second: int | None = None
     errors: dict[str, int] = {}
 
@@ -30,18 +30,19 @@ class Port(Struct, frozen=True, omit_defaults=True):
 
 
 class GpuLinks(Struct, frozen=True, omit_defaults=True):
-    nvlinks_up: tuple[int, ...] = ()  # asleep to save power counts as up
+    nvlinks_up: tuple[int, ...] = ()  # a link that is asleep to save power counts as up
     nvlinks_down: tuple[int, ...] = ()
     fabric: Literal["not started", "in progress", "failed", "registered"] | None = None
     width: int | None = None  # PCIe lanes now
     full_width: int | None = None
-    slot_width: int | None = None  # of the port above it, which a virtual machine hides
+    # The lanes of the upstream PCIe port, which a virtual machine hides.
+    slot_width: int | None = None
     at_full_speed: bool = False  # PCIe is at its top generation, so it is not saving power
     errors: dict[str, int] = {}
 
 
 class Limit(NamedTuple):
-    """So many errors within so many seconds are a fault."""
+    """The threshold of an error counter: `errors` errors within `seconds` are a fault."""
 
     errors: int
     seconds: float

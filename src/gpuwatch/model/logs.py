@@ -11,7 +11,8 @@ from gpuwatch.model.gpus import GpuEvent, Reset
 from gpuwatch.model.known import Known
 from gpuwatch.model.stacks import Frame
 
-# The last lines of a log, which are all read and in which even a mild error counts.
+# How many lines count as the end of a log. All of these are read, and even a mild error in them
+# counts.
 NEAR_THE_END = 150
 # Who printed a sign, or in which of its formats.
 Form = Literal[
@@ -24,12 +25,13 @@ Form = Literal[
 
 
 class Speaker(NamedTuple):
-    """Whom a line's prefixes name."""
+    """The process that wrote a line, as far as the line's prefixes identify it."""
 
-    rank: int | None = None  # torch's own prefix, which C++ puts on a message's first line only
+    # From torch's own prefix, which its C++ code puts only on the first line of a message.
+    rank: int | None = None
     mpi_rank: int | None = None
     local_rank: int | None = None
-    task: int | None = None  # srun's
+    task: int | None = None  # the task's number, from `srun --label`
     pid: int | None = None
     host: str | None = None
     label: str | None = None  # a container or a CI job
@@ -49,7 +51,7 @@ class Sign(Struct, kw_only=True):
     file: str = ""
     line: int = 0
     clock: str = ""  # "YYYY-MM-DD hh:mm:ss.f", with zeros for what its stamp leaves out
-    test: str | None = None  # the failed test in whose report it stands
+    test: str | None = None  # the failed test whose report contains this sign
     rank: int | None = None
     local_rank: int | None = None
     pid: int | None = None
@@ -98,18 +100,19 @@ class Fault(Sign, kw_only=True):
 
 
 class Standstill(Fault, kw_only=True):
-    """A timer found that a process does not move."""
+    """A report from a timer that found a process making no progress."""
 
 
 class Raised(Sign, kw_only=True):
     """A Python traceback. `error` is empty if the log ends inside it."""
 
     uncaught: bool = False  # printed by torch's excepthook, or relayed by a launcher
-    rooted: bool = False  # it starts at the main module, as an uncaught one does
+    # The traceback starts at the main module, as that of an uncaught exception does.
+    rooted: bool = False
     excused: bool = False  # the line before it, or its logger's level, says that it is handled
-    retried: bool = False  # a line after it says so
+    retried: bool = False  # a line just after it says that the program retries or carries on
     logged: bool = False  # a logger printed it, or the line before says that it was caught
-    mixed: bool = False  # other processes wrote their tracebacks into its lines
+    mixed: bool = False  # other processes' tracebacks are interleaved with its lines
     doubtful: bool = False  # set by the diagnosis, if it is unclear whether its process lived on
     end: int = 0  # its last line
 
@@ -119,14 +122,16 @@ class Raised(Sign, kw_only=True):
 
 
 class Exit(Sign, kw_only=True):
-    """A launcher's, shell's or kernel's word on how a process ended."""
+    """A launcher's, a shell's or the kernel's report of how a process ended."""
 
     code: int = 0  # the exit status, or minus the signal
     task: int | None = None
     first: bool = False  # the first failure that its launcher saw
-    told_to: bool = False  # its launcher had begun to end the job
+    told_to: bool = False  # the process ended after its launcher had begun to end the job
     out_of_memory: bool = False
-    cgroup: str | None = None  # whose memory ran out: "" if it is not named, None if the machine's
+    # The cgroup whose memory ran out: "" if it is not named, and None if the whole machine's memory
+    # ran out.
+    cgroup: str | None = None
 
 
 class Watchdog(Sign, kw_only=True):
@@ -152,7 +157,10 @@ class Watchdog(Sign, kw_only=True):
 
 
 class FailedTest(Sign, kw_only=True):
-    """`test` is its title in the report, and `name` its full name once that is seen."""
+    """A test that failed.
+
+    `test` is its title in the test runner's report, and `name` is its full name, once that is seen.
+    """
 
     name: str = ""
 
@@ -185,8 +193,8 @@ class Noted(Sign, kw_only=True):
 
     known: Known
     facts: dict[str, str]
-    quiet: bool = False  # it was logged as a warning, or less
-    own: bool = False  # it is a failure's own error, and no other line
+    quiet: bool = False  # it was logged as a warning, or at a lower level
+    own: bool = False  # the match is in a failure's own error message, not in a separate line
 
     @property
     def likeness(self) -> Hashable:
@@ -197,7 +205,7 @@ class Suspect(Sign, kw_only=True):
     """A line that looks like trouble. `error` is set if it reads as an exception."""
 
     text: str
-    gravity: int  # from 1, for a worrying word, to 3
+    gravity: int  # 1 for a worrying word, 2 for an error, 3 for what reads as an exception
 
 
 S = TypeVar("S", bound=Sign)
@@ -208,30 +216,30 @@ class Landmark(StrEnum):
 
     START = auto()  # a new run begins here
     REPEAT = auto()  # the log's first lines come again, or the job says that it resumes
-    PREFACE = auto()  # the scheduler's report above is about the output below
+    PREFACE = auto()  # the scheduler's report above this line is about the output below it
     SETUP = auto()
     WORK = auto()
     BAR = auto()  # a progress bar, which a dying process draws once more
-    # The program itself says that it has finished; its batch script's word does not count.
+    # The program itself says that it has finished. A batch script's saying so does not count.
     DONE = auto()
-    LIFE = auto()  # output of a running program that says nothing more
+    LIFE = auto()  # output that shows only that the program is still running
     SHUTDOWN = auto()  # a server begins to shut down
     SIGNALLED = auto()  # a launcher or a scheduler was told to end the job
-    CANCELLED = auto()  # by a person
+    CANCELLED = auto()  # a person cancelled the job
     LAUNCHED = auto()  # torchrun ended a process, or saw it fail
-    SIZE = auto()  # of a process group
+    SIZE = auto()  # the line gives the size of a process group
     WEB_PAGE = auto()
-    DUMP = auto()  # a recorder's, as text
+    DUMP = auto()  # the line is part of a Flight Recorder dump that was printed as text
 
 
 class Mark(NamedTuple):
     line: int
     what: Landmark
-    text: str = ""  # from the words that make it a landmark
+    text: str = ""  # the line's text, starting at the words that make it a landmark
     rank: int | None = None
     clock: str = ""
-    number: int | None = None  # a step, or a size
-    total: int | None = None  # of steps
+    number: int | None = None  # the number of a step, or the size of a group
+    total: int | None = None  # how many steps there are in all
     flushed: bool = False  # a logger or a bar wrote it, so it can't have waited in a buffer
 
 
@@ -254,7 +262,10 @@ class Log(Struct):
 
     @property
     def world_size(self) -> int | None:
-        """The largest size that is mentioned, as subgroups' sizes are logged in the same words."""
+        """The largest group size that the log mentions.
+
+        Subgroups' sizes are logged in the same words, so a smaller size says nothing of the world.
+        """
         return max((mark.number or 0 for mark in self.marked(Landmark.SIZE)), default=0) or None
 
     @property
@@ -266,7 +277,10 @@ class Log(Struct):
 
 
 def times_of(signs: Sequence[Sign]) -> list[str]:
-    """Their clocks, cut to the parts that all of them have. Empty unless each has a time."""
+    """The signs' time stamps, without the year or the date if any stamp lacks it.
+
+    The list is empty unless every sign has a stamp.
+    """
     clocks = [sign.clock for sign in signs]
     missing = (part for part in ("0000-00-00 ", "0000-") for c in clocks if c.startswith(part))
     start = len(next(missing, ""))

@@ -26,9 +26,9 @@ class ProcessUse(Struct, frozen=True):
     job: str | None = None
     rank: int | None = None
     private_bytes: int | None = None  # its RSS less mapped files, which the kernel can drop
-    room_bytes: int | None = None  # host memory left to it
-    read_bytes: int = 0  # from files and pipes so far
-    collectives: int | None = None  # that its job has made, if a recorder counts them
+    room_bytes: int | None = None  # how much more host memory the process could take
+    read_bytes: int = 0  # how much it has read from files and pipes in all
+    collectives: int | None = None  # how many its job has made, if a recorder counts them
     orphaned: bool = False  # it is a rank or worker, and its launcher has gone
     adapters: tuple[str, ...] = ()  # the InfiniBand or RoCE devices that it has open
     age: float | None = None  # seconds
@@ -80,9 +80,10 @@ class MachineState(Struct, frozen=True):
     ports: tuple[Port, ...] = ()
     usage: HostUsage = HostUsage()
     sees_kernel_log: bool = False
-    driver_released: bool = False  # for a reset or an upgrade
+    driver_released: bool = False  # gpuwatch has let go of the driver, for a reset or an upgrade
     allocators: dict[int, tuple[TorchMemory, ...]] = {}  # by pid
-    growing: dict[int, tuple[Container, ...]] = {}  # by pid, of those whose memory is rising
+    # The growing containers of each process whose memory is rising, by pid.
+    growing: dict[int, tuple[Container, ...]] = {}
 
 
 class Trouble(Enum):
@@ -113,21 +114,22 @@ class MachineVerdict(Struct, frozen=True):
     key: str
     severity: Severity = "warning"
     scope: Scope = "job"
-    gpu: Gpu | None = None  # the one that it is about, as it is now
+    gpu: Gpu | None = None  # the GPU that the verdict is about, as it is now
     gpus: tuple[Gpu, ...] = ()  # the readings to keep as evidence
-    processes: Sequence[ProcessUse] = ()  # the first is the one to name
-    events: Sequence[Signalled] = ()  # the one that leads comes first
+    processes: Sequence[ProcessUse] = ()  # the first is the process that the finding names
+    events: Sequence[Signalled] = ()  # the event that the verdict is based on comes first
     condition: Meaning | None = None
     amount: int = 0  # bytes, or the number of GPUs that were expected
     total: int = 0
     bytes_per_second: float = 0.0
     seconds_left: float = 0.0
     lasted: float = 0.0  # seconds
-    container: Container | None = None  # that holds what leaks
+    container: Container | None = None  # the container that holds the leaked objects
     outside_torch: bool = False
     port: Port | None = None
     link_faults: Sequence[LinkFault] = ()  # the worst is first
-    window: float = 0.0  # the seconds of readings that it takes to find
-    baseline: dict[str, float] = {}  # what a link was when it was healthy
+    window: float = 0.0  # the seconds of readings that it takes to find this condition
+    baseline: dict[str, float] = {}  # a link's readings from when it was healthy
     awaits_repair: bool = False
-    bygone: bool = False  # an event from before the watch, of a GPU that now reads as healthy
+    # The event is from before the watch began, and its GPU now reads as healthy.
+    bygone: bool = False

@@ -19,7 +19,7 @@ class TorchMemory(Struct, frozen=True):
     peak_allocated_bytes: int
     retries: int = 0  # how often it had to empty its cache to serve a request
     failures: int = 0  # out-of-memory errors, caught or not
-    gpu: int | None = None  # as the machine numbers them
+    gpu: int | None = None  # the GPU's index, as the machine numbers its GPUs
     uuid: str | None = None
     total_bytes: int | None = None
     lowest_bytes: int = 0  # the least that was allocated since the reading before
@@ -30,7 +30,8 @@ class TorchMemory(Struct, frozen=True):
 def gpu_under(memory: TorchMemory, pid: int, gpus: Sequence[Gpu]) -> Gpu | None:
     """The GPU that this allocator is for.
 
-    Older torch keeps no UUID, and then it is the GPU on which the process holds just enough memory.
+    Older torch keeps no UUID. In that case it is the GPU on which the memory that the process holds
+    is closest to what the allocator has reserved.
     """
     if named := next((gpu for gpu in gpus if memory.uuid and gpu.uuid == memory.uuid), None):
         return named
@@ -42,13 +43,13 @@ class Container(Masked, frozen=True):
     """A list, dict, set or deque that has grown at each look."""
 
     name: str  # as the user's code reaches it, such as meter.history
-    frame: Frame  # the line that adds to it, or else the one from which it is reached
+    frame: Frame  # the line that adds to it, or else the line from whose frame it can be reached
     items_per_second: float
     items_per_step: int | None
     item: str  # what it gains, such as "tensor"
-    gpu_bytes: int  # of its newest item
+    gpu_bytes: int  # the GPU memory that its newest item holds
     host_bytes: int
-    keeps_graph: bool = False  # that item is a tensor with its autograd history
+    keeps_graph: bool = False  # its newest item is a tensor that keeps its autograd history
     items_left: int | None = None  # until it is full, if it has a limit
     trimmed: bool = False  # the user's code also removes items, or uses it as a cache
 

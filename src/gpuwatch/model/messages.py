@@ -95,7 +95,7 @@ _KINDS = (
 )
 
 
-# What errors carry that says nothing of their cause.
+# The parts of error messages that say nothing about the cause.
 _BOILERPLATE = re.compile(
     r"\[enforce fail at \S+\] \.? ?|\[(?:\.\.|/)\S+:\d+\] ?|\[PG [^\]]{1,100}\] ?| in: \S+:\d+(?=,)"
     r"| \(run with NCCL_DEBUG[^)]*\)|,? NCCL version [\d.]+|Last error:\s*$"
@@ -113,7 +113,10 @@ _PARTICULAR = re.compile(r"\S*(?:\w_\w|::|\w\.\w|/|\d|['`\"]\w)\S*")
 
 
 def gist(message: str, limit: int = 280) -> str:
-    """Without its boilerplate. Of a long message, the sentences that name the most stay."""
+    """An error message without its boilerplate, shortened to about `limit` characters.
+
+    A long message keeps the sentences that have the most names, quoted values and figures.
+    """
     text = " ".join(_BOILERPLATE.sub("", without_secrets(message)).split()) or message
     if len(text) <= limit:
         return text

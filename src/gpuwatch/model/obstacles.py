@@ -10,10 +10,10 @@ from gpuwatch.model.stacks import Frame
 
 
 class Blocker(StrEnum):
-    """The values are public, as the `kind` of a culprit's `blocked_on`."""
+    """What a thread is blocked on. The values are public, as a culprit's `blocked_on.kind`."""
 
     FILE_LOCK = auto()  # flock or fcntl, which the kernel releases when the holder ends
-    LOCK_FILE = auto()  # a file that locks by being there
+    LOCK_FILE = auto()  # a file whose mere existence is the lock
     MISSING_FILE = auto()
     FILE = auto()  # the file system does not answer
     PIPE = auto()
@@ -21,14 +21,14 @@ class Blocker(StrEnum):
     TERMINAL = auto()
     DEBUGGER = auto()
     CHILD = auto()
-    WORKER = auto()  # of a DataLoader or a pool
-    TASK = auto()  # of asyncio
+    WORKER = auto()  # a worker of a DataLoader or of a pool
+    TASK = auto()  # an asyncio task
     STORE_KEY = auto()
     DATABASE = auto()  # an SQLite file that another process has locked
     THREAD = auto()
     MUTEX = auto()
     GIL = auto()
-    LOCK = auto()  # Python's own, or another that is no glibc mutex
+    LOCK = auto()  # a Python lock, or any other lock that is not a glibc mutex
     SIGNAL = auto()  # an event, a condition, a queue or a future
     SPIN = auto()
     SLEEP = auto()
@@ -36,17 +36,22 @@ class Blocker(StrEnum):
 
 
 class Party(Masked, frozen=True, omit_defaults=True):
-    """A process, a thread or a task. Of another user's, only the pid and program are read."""
+    """The process, thread or task that another waits for.
+
+    For another user's process, only the pid and the program are read.
+    """
 
     pid: int
     program: str
     tid: int | None = None  # set when one thread is meant
-    thread: str | None = None  # its name
+    thread: str | None = None  # that thread's name
     frame: Frame | None = None
     working: bool = False  # it, or a process below it, uses the CPU
     stopped: bool = False
-    executable: str = ""  # the kernel's name for it: "srun", where `program` is the script it runs
-    worked_ago: float | None = None  # seconds, if it was seen to work earlier in this wait
+    # The kernel's name for the process, such as "srun" when `program` is the script that srun runs.
+    executable: str = ""
+    # Seconds since it last worked, if it was seen to work earlier in this wait.
+    worked_ago: float | None = None
     task: str | None = None  # its function, when an asyncio task is meant
 
 
@@ -65,19 +70,20 @@ class Obstacle(Masked, frozen=True, omit_defaults=True):
     target: str | None = None
     holder: Party | None = None
     presumed: bool = False  # nothing records a holder, and this is the likeliest thread
-    timed: bool = False  # a timer may end the wait; on a socket, one of a few seconds
+    # A timeout may end the wait; on a socket, only a timeout of a few seconds counts.
+    timed: bool = False
     closes_cycle: bool = False  # its holder is earlier in the chain
     holder_gone: bool = False
     forked: bool = False  # the waiter's memory began as a copy of its parent's
     writing: bool = False
-    stage: str | None = None  # of a socket: "connecting", "unaccepted" or "listening"
+    stage: str | None = None  # a socket's state: "connecting", "unaccepted" or "listening"
     mount: str | None = None
     age: float | None = None  # of a lock file or a spin, in seconds
     stirs: bool = False  # a spin's native stack keeps changing, so it may be work
     predates: bool = False  # the lock file is older than the process that waits for it
     own_alarm: bool = False  # the socket is the one through which an event loop wakes itself
     nobody_left: bool = False  # no thread, task or process remains that could end the wait
-    ends_in: float | None = None  # of a sleep: the most seconds that were left of it
+    ends_in: float | None = None  # for a sleep, an upper bound on the seconds that were left
     ended: Ended | None = None
     for_requests: bool = False  # only a client can end the wait, as on a listening socket
 
@@ -87,7 +93,8 @@ class Thrown(Masked, frozen=True, omit_defaults=True):
     message: str = ""
     frame: Frame | None = None  # where it was raised
     uncaught: bool = False
-    in_cleanup: bool = False  # the thread is in a `finally` block or an `__exit__` because of it
+    # The exception has put the thread in a `finally` block or an `__exit__`.
+    in_cleanup: bool = False
 
     def __str__(self) -> str:
         return (f"{self.error}: {self.message}" if self.message else self.error)[:200]

@@ -11,7 +11,8 @@ from msgspec import Meta, Struct
 
 from gpuwatch.model.stacks import Frame
 
-THIRDS = 3  # lateness counts only if it shows in each of so many parts of the time watched
+# The time watched is split into this many parts, and lateness counts only if it shows in each.
+THIRDS = 3
 Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=0, le=1 << 20)]
 
@@ -20,14 +21,14 @@ class Beat(NamedTuple):
     """What repeats of one call have in common, as far as is known without decoding each."""
 
     group: str
-    name: int  # stands for the operation
-    elements: int = 0  # of its first tensor
+    name: int  # a number that identifies the operation
+    elements: int = 0  # the element count of its first tensor
     transfer: bool = False
-    blocks: bool = False  # the host is held until every member has come
+    blocks: bool = False  # the call does not return until every member has made it
 
 
 class Arrivals(NamedTuple):
-    """A run of a rank's calls, with none left out. Times are by the host's wall clock, in ns."""
+    """Consecutive calls of one rank, with their times by the host's wall clock, in ns."""
 
     times: Sequence[int]
     seqs: Sequence[int]
@@ -55,9 +56,10 @@ class Profile(Struct, frozen=True, omit_defaults=True):
 
     samples: Count
     places: tuple[Place, ...]
-    waiting: tuple[Share, Share, Share]  # for peers or its GPU, in each third
-    queued: float = 0.0  # it could run, and had no core
-    throttled: float = 0.0  # its cgroup had used up its CPU quota
+    # The share spent waiting for peers or its GPU, in each third of the time watched.
+    waiting: tuple[Share, Share, Share]
+    queued: float = 0.0  # the share in which it was runnable but had no core
+    throttled: float = 0.0  # the share in which its cgroup had used up its CPU quota
     in_disk_wait: float = 0.0
 
 
@@ -66,24 +68,28 @@ class RankPace(Struct, frozen=True, omit_defaults=True):
     pid: int
     host: str = ""
     waiting_share: float | None = None
-    late_seconds: float | None = None  # in each step, against the median of the others
+    # How much later it is than the median of the other ranks, per step.
+    late_seconds: float | None = None
     # The share of its time that it would wait if every call blocked its host.
     lead_share: float | None = None
-    late_shares: tuple[float, float] | None = None  # in its typical step, and over all steps
+    # Its lateness as a share of the step time: first for the median step, then over all steps.
+    late_shares: tuple[float, float] | None = None
     profile: Profile | None = None
-    gpu: int | None = None  # its index
+    gpu: int | None = None  # the index of its GPU
     gpu_model: str | None = None
-    # The SM clock of its busy GPU, in each third of the time watched.
+    # The SM clock of its GPU while that was busy, in each third of the time watched.
     clocks: tuple[Annotated[float, Meta(gt=0)], ...] = ()
-    gpu_busy: float | None = None  # a share
+    gpu_busy: float | None = None  # its GPU's utilisation, from 0 to 1
     throttles: tuple[str, ...] = ()
     watts: float | None = None
-    in_collectives: tuple[float, ...] = ()  # its GPU's share, by NCCL's timing, in each third
+    # The share of its GPU's time that went on collectives, by NCCL's timing, in each third of the
+    # time watched.
+    in_collectives: tuple[float, ...] = ()
 
 
 class Pace(Struct, frozen=True, omit_defaults=True):
     step_seconds: float | None = None
-    usual_step_seconds: float | None = None  # set while it is markedly slower than that
+    usual_step_seconds: float | None = None  # set only while steps take markedly longer than this
     steps: tuple[float, ...] = ()  # step times, spread evenly over the job's life
     ranks: tuple[RankPace, ...] = ()
     lost_share: float | None = None
@@ -117,7 +123,8 @@ class Excess(NamedTuple):
 
 class Straggler(Struct, frozen=True):
     basis: Basis
-    culprits: Sequence[RankPace]  # the latest first; none if lateness moves among the ranks
+    # The late ranks, the worst first; empty if different ranks are late in turn.
+    culprits: Sequence[RankPace]
     lost_share: float
     others: Sequence[RankPace] = ()
     excess: Excess | None = None

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 
 class _Part(Struct, frozen=True, rename="camel"):
-    """The API server leaves out whatever is empty."""
+    """The base of a pod's parts. Fields have defaults, as the API server omits empty ones."""
 
 
 class Metadata(_Part, frozen=True):
@@ -77,7 +77,8 @@ class Status(_Part, frozen=True):
 class PodEnd(NamedTuple):
     container: str
     terminated: Terminated
-    restarted: bool  # so that its output is that of the previous container
+    # The container was restarted, so the output of this run is in the previous container's log.
+    restarted: bool
 
 
 class Pod(_Part, frozen=True):
@@ -91,7 +92,10 @@ class Pod(_Part, frozen=True):
 
     @property
     def eviction(self) -> str | None:
-        """Why the cluster has ended it, or is about to: by pressure, a drain or preemption."""
+        """Why the cluster has ended the pod, or is about to; None if there is no such reason.
+
+        The reason is pressure on the node, a drain or preemption.
+        """
         if self.status.reason == "Evicted":
             return self.status.message or "no reason was given"
         marks = (
@@ -101,7 +105,7 @@ class Pod(_Part, frozen=True):
 
     @property
     def ends(self) -> list[PodEnd]:
-        """The last of each container that has had one."""
+        """The latest termination of each container that has ever terminated."""
         return [
             PodEnd(each.name, terminated, each.state.terminated is None)
             for each in self.status.container_statuses

@@ -16,11 +16,11 @@ class GroupProgress(Struct, frozen=True):
 class RankProgress(Struct, frozen=True):
     rank: int
     progress: tuple[GroupProgress, ...]
-    waited: dict[str, float]  # seconds, for each group that it belongs to
+    waited: dict[str, float]  # how many seconds its current wait has lasted, in each of its groups
 
 
 class JobProgress(Struct, frozen=True):
-    cluster_job: str  # the same on each of its hosts
+    cluster_job: str  # an id for the job that is the same on each of its hosts
     ranks: tuple[RankProgress, ...]
 
 
@@ -29,4 +29,4 @@ class Measures(Struct, frozen=True):
     jobs: dict[str, JobProgress] = {}
     source_seconds: dict[str, float] = {}
     trials: dict[str, dict[str, int]] = {}  # workload -> outcome -> how many since the start
-    rules: HangSettings | None = None  # by which the Report was made
+    rules: HangSettings | None = None  # the settings with which the Report was made

@@ -40,7 +40,7 @@ class Trail(Struct, frozen=True):
     group: str
     first_seq: int
     calls: tuple[str | None, ...]  # such as "all_reduce 8 x float32"; None if it was not read
-    pending: tuple[int, ...] = ()  # the numbers of those that have not finished
+    pending: tuple[int, ...] = ()  # the sequence numbers of the calls that have not finished
 
 
 class Job(Masked, frozen=True):
@@ -58,14 +58,15 @@ class Job(Masked, frozen=True):
     pace: Pace = Pace()
     muted: bool = False
     stuck: bool = False  # it is hung, and neither work nor another host is likely to explain that
-    time_shares: dict[Phase, float] | None = None  # these two once it has been sampled
+    # This and `profile` are set once the job's stacks have been sampled.
+    time_shares: dict[Phase, float] | None = None
     profile: TimeProfile | None = None
-    # Of a job that is known from its logs:
+    # The remaining fields are for a job that is known from its logs.
     files: tuple[str, ...] = ()
     outcome: str | None = None  # how its last run ended, and why
-    progress: str | None = None  # the step and the time that it had come to
-    incident: str | None = None  # the id of its first
-    earlier_runs: tuple[str, ...] = ()  # how each ended
+    progress: str | None = None  # the step and the time that the job had reached
+    incident: str | None = None  # the id of its first incident
+    earlier_runs: tuple[str, ...] = ()  # how each earlier run ended
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -99,7 +100,11 @@ def status_of(incidents: Iterable[Incident], sources: Iterable[Source]) -> Statu
 
 
 def worst_first(incidents: Iterable[Incident]) -> tuple[Incident, ...]:
-    """Open before resolved. Among the open, the earliest of the worst is the likeliest cause."""
+    """Sorts incidents so that the likeliest cause comes first.
+
+    An open incident that another names as its cause leads. The other open ones follow by severity
+    and then by age, then those that were acknowledged, and last the resolved ones, newest first.
+    """
 
     incidents = list(incidents)
     causes = {incident.likely_cause for incident in incidents if incident.resolved_at is None}

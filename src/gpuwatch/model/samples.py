@@ -1,4 +1,4 @@
-"""Sampled stacks of a process and of those that work for it, and what is made of them."""
+"""Sampled stacks of a process and its workers, and the profiles and verdicts made from them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Call(Enum):
     """What the text of a stack's innermost line shows it to call."""
 
     PEERS = auto()  # a wait for other ranks
-    GPU = auto()  # a wait for all that its GPU was given
+    GPU = auto()  # a wait for the GPU to finish all its queued work
     MATH = auto()  # an operation on tensors
 
 
@@ -31,7 +31,7 @@ class Thread(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """One object stands for all samples of one stack, so that it is worked out only once."""
+    """A sampled stack. All its samples share one object, so that it is analysed only once."""
 
     frames: tuple[Frame, ...]  # innermost first
     call: Call | None = None
@@ -51,13 +51,13 @@ class Counted(NamedTuple):
 
 
 class Cores(NamedTuple):
-    """What the scheduler gave a process. Shares are of the time sampled."""
+    """The CPU time that a process could get. `queued` and `throttled` are shares of the time."""
 
-    queued: float = 0.0  # its lead thread could run, and had no core
+    queued: float = 0.0  # its lead thread was runnable but had no core
     throttled: float = 0.0  # its cgroup had used up its CPU quota
-    allowed: float = 0.0  # cores, by its affinity
-    quota: float | None = None  # cores, by its cgroup
-    free: float = 0.0  # cores that it could have had as well
+    allowed: float = 0.0  # how many cores its CPU affinity allows
+    quota: float | None = None  # how many cores its cgroup's quota allows
+    free: float = 0.0  # how many idle cores it could have used as well
     busy_threads: int = 0
 
 
@@ -70,7 +70,7 @@ class Recording(NamedTuple):
     cores: Cores = Cores()
     helpers: Mapping[str, Sequence[Sample]] = {}  # its workers and its other threads, by name
     workers: int = 0  # the child processes that it has at a time
-    recompiles: int = 0  # of the function that torch.compile has compiled most often
+    recompiles: int = 0  # the most times that torch.compile has recompiled any one function
     counted: Sequence[Counted] = ()
 
 
@@ -87,7 +87,8 @@ class TimeProfile(Struct, frozen=True):
     samples: int
     shares: dict[Phase, float]
     lines: tuple[HotLine, ...]  # the costliest first
-    worker_lines: tuple[HotLine, ...] = ()  # with shares of the workers' time
+    # The workers' costliest lines, with shares of the workers' own time.
+    worker_lines: tuple[HotLine, ...] = ()
     step_seconds: float | None = None
 
 
@@ -110,8 +111,10 @@ class Waste(Enum):
 class Underuse(NamedTuple):
     waste: Waste
     lost_share: float
-    recording: Recording  # of the rank that loses most
+    recording: Recording  # the recording of the rank that loses the most time
     frame: Frame | None = None  # the hottest line of the function at fault
-    frame_share: float = 0.0  # of the time of the thread, or of the workers, that it is in
+    # That frame's share of the time of the thread, or of the workers, that it runs in.
+    frame_share: float = 0.0
     in_helpers: bool = False
-    mostly_asleep: bool = False  # whoever loads its data mostly sleeps, and so needs no core
+    # The threads or workers that load the data mostly sleep, and so need no core.
+    mostly_asleep: bool = False

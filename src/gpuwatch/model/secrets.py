@@ -14,7 +14,9 @@ from msgspec.structs import astuple, force_setattr
 
 _HIDDEN = "..."
 _MOST_ARGUMENTS, _LONGEST, _SHOWN = 500, 8000, 1000
-_SHORT_TEXT = 400  # characters. Texts up to this length, such as paths, recur at every tick.
+# Characters. Texts up to this length, such as paths, recur at every tick, so they get the larger
+# cache.
+_SHORT_TEXT = 400
 
 # Names are judged by their words, so --hf_token and apiKey are secrets, and --tokenizer is none.
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -39,7 +41,8 @@ _NAMED = re.compile(
 _QUOTED = re.compile(
     r"""(?:\w+\()?b?(?:(\\+["']).*?(?:\1|$)|(["'])(?:\\.|(?!\2).)*\2?)|\[[^\]\n]*\]?""", re.M
 )
-# A bare value ends at a space, at the next assignment, or at the punctuation that closes its word.
+# An unquoted value ends at a space, at the next assignment, or at the punctuation that closes its
+# word.
 _BARE = r"""(?:(?![&;,][\w.-]{1,40}=|\\*["']?[,;)\]}]{0,4}(?:\s|$))%s)+"""
 _WORD = re.compile(r"(?:(?:Bearer|Basic|Token) )?" + _BARE % r"\S")
 _PART_OF_A_PATH = re.compile(_BARE % r"[^\s/]")
@@ -56,7 +59,8 @@ _LOGINS = (
     r"wandb login |curl\b[^;|&\n]{0,200}? (?:-u|--user) |sshpass -p ?"
     r"|(?:docker|podman) login\b[^;|&\n]{0,200}? -p |redis-cli\b[^;|&\n]{0,200}? -a "
 )
-# In each alternative, what the group holds is kept.
+# Secrets that are known by their shape. In each alternative the group captures the text before the
+# secret, which is kept, and the rest of the match is masked.
 _BY_SHAPE = re.compile(
     rf"()(?<![A-Za-z0-9])(?:(?:{_PREFIXES})(?=[a-z_-]*[A-Z0-9])[\w-]{{16,}}|A[KS]IA[A-Z0-9]{{16}}"
     r"|dapi[0-9a-f]{32}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
@@ -73,9 +77,10 @@ _RUNS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
 
 
 class Masked(Struct, frozen=True):
-    """The base of whatever holds a job's text and is shown, stored or sent.
+    """The base of every type that holds a job's text and is shown, stored or sent.
 
-    Its text is masked whenever one is made, copied or decoded, so no path can forget to.
+    Its string fields are masked whenever an instance is made, copied or decoded, so no caller can
+    forget to mask them.
     """
 
     def __post_init__(self) -> None:
@@ -137,14 +142,18 @@ def _without_named_values(text: str) -> str:
 
 
 def _value_after(named: re.Match[str]) -> re.Match[str] | None:
-    """None where the name is only a word of a sentence, or its value is hidden already."""
+    """Matches the value that follows a secret's name.
+
+    Returns None if the name is only a word in a sentence, or if its value is already hidden.
+    """
     text, at, name = named.string, named.end(), named["name"]
     before = text[max(0, named.start() - 4) : named.start()]
     is_flag, bare = name.startswith("--"), _WORD
     if _ALREADY_HIDDEN.match(text, at):
         return None
     if named["sign"] == ":":
-        # In an error's words, as in "unknown key: 'lr'", a lone "key" is too often no secret.
+        # A lone word such as "key" before a colon is often just part of an error message, as in
+        # "unknown key: 'lr'", so what follows it is not masked.
         spaced = _MAY_HAVE_SPACES.search(name)
         if not (spaced or named["quote"] or len(_words_of(name)) > 1 or _is_surely_secret(name)):
             return None
@@ -162,7 +171,11 @@ def _value_after(named: re.Match[str]) -> re.Match[str] | None:
 
 
 def _secret_arguments(arguments: Sequence[str]) -> dict[int, tuple[str, str]]:
-    """By their places: what may be shown of each, and the secret that follows."""
+    """Finds the arguments that hold secrets.
+
+    Maps the index of each to the prefix that may be shown, such as "--token=", and the secret that
+    follows the prefix.
+    """
     found: dict[int, tuple[str, str]] = {}
     flag = ""
     for at, argument in enumerate(arguments):
@@ -198,7 +211,10 @@ def masked_words(arguments: Sequence[str]) -> list[str]:
 
 
 def secret_values(arguments: Sequence[str], environment: Mapping[str, str]) -> frozenset[str]:
-    """What a process was given as secrets, which its errors may quote with no name beside them."""
+    """The secret values in a process's arguments and environment.
+
+    Its errors may quote these with no name beside them, so they must be masked by value.
+    """
     given = [value for _, value in _secret_arguments(arguments[:_MOST_ARGUMENTS]).values()]
     given += (value for name, value in environment.items() if _may_be_secret(name))
     sure = {value for name, value in environment.items() if _is_surely_secret(name)}

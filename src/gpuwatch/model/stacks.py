@@ -15,7 +15,7 @@ _RUNTIME_LIBRARY = re.compile(
     r"(libc|libpthread|libstdc\+\+|libc\+\+|libc\+\+abi|libgcc_s|libunwind|ld-linux|ld-musl)"
     r"[.-]|\[vdso"
 )
-# For frames that name no library.
+# Functions of the C runtime, by which its frames are recognised when they name no library.
 _RUNTIME_FUNCTION = re.compile(
     r"(__GI_|__libc_|__pthread_kill|__assert|__restore_rt|__sigaction|__funlockfile|_L_unlock)\w*"
     r"|__(mem|str)\w+|raise|gsignal|abort|killpg|pthread_kill|malloc_printerr|_int_\w+"
@@ -32,14 +32,19 @@ _TRAMPOLINES = (None, "__restore_rt", "__sigaction", "killpg", "_sigtramp")
 
 
 class Frame(Masked, frozen=True):
-    """A Python frame has a file; a native one has a library, "" if a log does not name it."""
+    """A stack frame, Python or native.
+
+    A Python frame has a `file`. A native frame has a `library`, which is "" if a log does not name
+    it.
+    """
 
     function: str | None = None
     file: str | None = None
     line: int | None = None
     library: str | None = None
     offset: int | None = None
-    source: str | UnsetType = UNSET  # the line's text, in a notebook's cell, which has no file
+    # The line's text, kept only for a notebook's cell, which has no file to look in.
+    source: str | UnsetType = UNSET
 
     @property
     def is_python(self) -> bool:
@@ -111,7 +116,7 @@ def is_user_frame(frame: Frame) -> bool:
 
 
 def is_plumbing(frame: Frame) -> bool:
-    """Python's own, torch's own, or a decorator's: it only passes a call on."""
+    """Whether a frame only passes a call on: it is in the standard library, torch or a wrapper."""
     file, function = frame.file or "", frame.function or ""
     wraps = re.fullmatch(r"_*(wrapp(er|ed)\w*|inner|decorat\w+|__call__|<\w+comp>)", function)
     return is_stdlib(file) or "/torch/" in file or wraps is not None
@@ -139,7 +144,10 @@ def meaningful(frames: Sequence[Frame]) -> list[Frame]:
 
 
 def below_handlers(frames: Sequence[Frame]) -> list[Frame]:
-    """Without the frames of the handlers that printed them, which end at libc's trampoline."""
+    """A stack without the frames of the signal handlers that printed it.
+
+    The handlers' frames end at libc's signal trampoline.
+    """
     for at, frame in enumerate(frames[:8]):
         if _LIBC.match(os.path.basename(frame.library or "")) and frame.function in _TRAMPOLINES:
             # A handler that raises the signal again leaves a second trampoline.

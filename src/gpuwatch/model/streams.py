@@ -22,18 +22,21 @@ from gpuwatch.model.collectives import Collective, closes_batch
 from gpuwatch.model.jobs import RankState
 from gpuwatch.model.stacks import user_frame
 
-_BUFFER_BITS = 8 * 4 << 20  # NCCL_BUFFSIZE. A rank that only sends this much need not wait.
+# NCCL's default buffer size (NCCL_BUFFSIZE). A rank that only sends, and sends no more than this,
+# need not wait for its peers.
+_BUFFER_BITS = 8 * 4 << 20
 _SENDING = ("send", "broadcast", "reduce", "gather", "scatter")
 
 
 class Launch(NamedTuple):
     """A collective, a transfer, or a batch of transfers that move together."""
 
-    entry: Collective  # the one that has its state and its line
-    transfers: tuple[Collective, ...]  # none for a collective, or where they were not read
+    entry: Collective  # the entry that holds the launch's state and its call site
+    transfers: tuple[Collective, ...]  # empty for a collective, or if they were not read
     lane: Hashable
-    blocking: bool = False  # what comes after it waits for it
-    passed: bool = False  # something later has finished, so it was not waited for then
+    blocking: bool = False  # everything that the rank enqueued later waits for this launch
+    # A later launch has finished, so the rank had not waited for this one by then.
+    passed: bool = False
 
 
 def queue(rank: RankState) -> list[Launch]:
@@ -49,7 +52,8 @@ def queue(rank: RankState) -> list[Launch]:
     for launch in reversed(list(_launches(entries[first:]))):
         if launch.entry.done:
             finished.add(launch.lane)
-        # An entry that its own lane has got past was never launched, or was given up.
+        # If a later launch in the same lane has finished, this one was never launched or was given
+        # up, so it is left out.
         elif launch.lane not in finished:
             blocking = not launch.entry.overlaps or (not pending and _holds_host(rank, launch))
             pending.append(
@@ -74,7 +78,10 @@ def _launches(entries: Sequence[Collective]) -> Iterator[Launch]:
 
 
 def lane_of(entry: Collective, peer: int | None) -> Hashable:
-    """nccl2 has one communicator for a group. Other backends may add one for each pair."""
+    """A key for the communicator on which an entry runs.
+
+    nccl2 has one communicator for a group. Other backends may add one for each pair of ranks.
+    """
     of_pair = entry.peer is not None and not entry.batched and entry.backend != "nccl2"
     return (entry.backend, entry.group, peer) if of_pair else (entry.backend, entry.group)
 
@@ -91,13 +98,17 @@ def _continues(last: Collective, entry: Collective) -> bool:
 
 
 def _unclosed(batch: list[Collective]) -> Iterator[Launch]:
-    """Pieces that no entry closes were captured into a CUDA graph, or are still being added to."""
+    """The launch, if any, for a batch that has no closing entry.
+
+    Later backends never close a batch. In the older backend, pieces with no closing entry were
+    captured into a CUDA graph or are still being added to, so they give no launch.
+    """
     if batch and not batch[0].piece:
         yield Launch(batch[0], tuple(batch), lane_of(batch[0], None))
 
 
 def _holds_host(rank: RankState, launch: Launch) -> bool:
-    """Whether the call that made it has not returned.
+    """Whether the rank is still inside the call that made this launch.
 
     NCCL holds the host while it connects two ranks for the first time.
     """
@@ -130,7 +141,7 @@ def name_of(launch: Launch) -> str:
 
 
 def is_rooted(entry: Collective) -> bool:
-    """Some of its ranks only send, and so may be done with it before the others begin."""
+    """Whether some ranks of this call only send, and so may finish before the others begin."""
     return entry.op in _SENDING
 
 

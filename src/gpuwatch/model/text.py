@@ -5,7 +5,8 @@ import re
 import signal
 from collections.abc import Iterable
 
-# What a terminal may obey, or what reorders or breaks a line, and JSON does not escape.
+# Characters that JSON does not escape, but that a terminal may obey or that reorder or break a
+# line.
 BEYOND_JSON = "\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
 _CONTROLS = re.compile(f"[\x00-\x08\x0b-\x1f{BEYOND_JSON}\ud800-\udfff\ufffe\uffff]")
 
@@ -66,7 +67,7 @@ def duration(seconds: float) -> str:
 
 
 def brief_time(seconds: float) -> str:
-    """Of a step, or a part of one."""
+    """Formats a short time, such as that of a step or a part of a step."""
     return f"{seconds * 1000:.0f} ms" if seconds < 2 else f"{seconds:.1f} s"
 
 
@@ -84,5 +85,5 @@ def signal_name(number: int) -> str:
 
 
 def exit_text(code: int) -> str:
-    """`code` is an exit status, or minus a signal."""
+    """How a process ended, in words. `code` is an exit status, or minus a signal's number."""
     return f"exited {code}" if code >= 0 else signal_name(-code)
