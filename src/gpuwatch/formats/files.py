@@ -15,12 +15,15 @@ from gpuwatch.formats import text
 from gpuwatch.model.errors import UserError
 
 BLOCK = 1 << 18
-MAX_DOCUMENT = 512 << 20  # a dump or a snapshot, which is read whole
+MAX_DOCUMENT = 512 << 20  # the largest size of a dump or a snapshot, as these are read whole
 _HEAD = 1 << 13
 _MAX_LAYERS = 3
-# Text that repeats one line reaches about 500 to 1, and deflate itself stops at 1,032.
+# A file that unpacks to more than _RATIO_FROM bytes is refused if it also grows more than
+# _MAX_RATIO times. Text that repeats one line reaches about 500 to 1, and deflate itself stops at
+# 1,032.
 _MAX_RATIO, _RATIO_FROM = 800, 64 << 20
-_MAX_PADDING = 1 << 30  # log rotation can leave a hole at the start of a file
+# The most zeros that are skipped at the start of a file, where log rotation can leave a hole.
+_MAX_PADDING = 1 << 30
 
 ContentType = Literal["pickle", "json", "snapshot", "report", "notebook", "text", "empty", "binary"]
 
@@ -31,7 +34,7 @@ _DECOMPRESSORS: dict[str, tuple[re.Pattern[bytes], Callable[[Any], io.BufferedIO
 }
 _BINARY_PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _TEXT_PICKLE = re.compile(rb"\(dp\d+\n|\}q.\(|c[\w.]+\n\w+\n[(p]", re.S)
-# The second form has had its keys sorted, as by jq -S.
+# The second alternative matches a snapshot whose keys were sorted, as by jq -S.
 _SNAPSHOT = re.compile(
     rb'\s*\{\s*"(gpuwatch_snapshot"|calls":\s*\[\s*(\],\s*"frames"|\{\s*"backend"))'
 )
@@ -58,8 +61,10 @@ _NOT_TEXT = re.compile("[\x00-\x06\x0e-\x1a\x1c-\x1f\ue000-\uf8ff]")
 class Content(NamedTuple):
     kind: ContentType
     head: bytes
-    blocks: Iterator[bytes]  # from the start; UTF-8 unless it is a pickle or binary
-    damage: list[str]  # what was found wrong on the way, once `blocks` is used up
+    # The whole content, `head` included; UTF-8 unless it is a pickle or binary.
+    blocks: Iterator[bytes]
+    # What was found wrong while unpacking; complete only once `blocks` is used up.
+    damage: list[str]
 
     def whole(self) -> bytes:
         parts, size = [], 0
@@ -88,7 +93,10 @@ class Content(NamedTuple):
 
 
 def open_content(file: BinaryIO, on_read: Callable[[int], None] = lambda size: None) -> Content:
-    """`on_read` is given the size of each read from the file itself."""
+    """Unpacks a file as a stream, and works out what kind of content it has.
+
+    `on_read` is called with the size of each read from the file itself, before unpacking.
+    """
     stored, damage = 0, list[str]()
 
     def read() -> Iterator[bytes]:
@@ -126,7 +134,7 @@ def _peek(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
 
 
 class _BlockFile(io.RawIOBase):
-    """Blocks as the file that a decompressor takes."""
+    """Presents an iterator of blocks as a file, which is what a decompressor takes."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks, self.unread = blocks, memoryview(b"")
@@ -141,7 +149,7 @@ class _BlockFile(io.RawIOBase):
 def _unpacked(
     name: str, blocks: Iterator[bytes], stored: Callable[[], int], damage: list[str]
 ) -> Iterator[bytes]:
-    """All that there is, also of a file that was cut off or has other bytes after its end."""
+    """Decompresses all it can, even if the file is cut off or has other bytes after its end."""
     source, size = _BlockFile(blocks), 0
     file = _DECOMPRESSORS[name][1](source)
     try:
@@ -158,7 +166,10 @@ def _unpacked(
 
 
 def _is_pickle(head: bytes) -> bool:
-    """A log's first lines can pass for an old protocol's first opcode, but not for several."""
+    """Whether a file that begins with these bytes is a pickle.
+
+    A log's first line can pass for the first opcode of an old protocol, so several are parsed.
+    """
     if not _TEXT_PICKLE.match(head):
         return _BINARY_PICKLE.match(head) is not None
     try:
@@ -189,7 +200,7 @@ def _kind_of_text(head: bytes) -> ContentType:
         return "json"
     if any(form.match(head) for form in _PACKED.values()):
         return "binary"
-    # A log can have a hole of zeros and a few stray bytes. Other data is full of them.
+    # A log can have a run of zeros and a few stray bytes, but binary data is full of such bytes.
     solid = re.sub(rb"\0{32,}", b"\0", head).decode(errors="ignore")
     allowed = min(8, len(solid) // 16) + len(solid) // 32
     garbled = len(_NOT_TEXT.findall(solid)) > allowed or solid.count("\ufffd") > len(solid) // 2

@@ -21,9 +21,13 @@ def collective_of(
     started: bool | None,
     **fields: Any,
 ) -> Collective:
-    """`name` is backend, operation and peer. `fields` are those that need no interpreting."""
+    """Makes a Collective from the fields of a recorder's entry.
+
+    `name` is the backend, the operation and the peer. `fields` are passed on as they are.
+    """
     backend, op, peer = name
-    # What closes a batch of transfers is not marked as one, and repeats a collective's number.
+    # The entry that closes a batch of transfers is not marked as a transfer, and repeats a
+    # collective's sequence number, so it is recognised by the transfer before it.
     closes_transfers = backend == "nccl" and op == "coalesced" and follows_transfer()
     is_transfer = is_p2p or peer is not None or closes_transfers
     frames, overlaps, batched = site or Site.unknown(is_transfer=is_transfer)

@@ -6,5 +6,8 @@ from collections.abc import Iterable, Iterator
 
 
 def decode(head: bytes, blocks: Iterable[bytes], errors: str = "replace") -> Iterator[str]:
-    """UTF-8, UTF-16 or UTF-32, with or without a BOM. `head` is how the blocks begin."""
+    """Decodes blocks of UTF-8, UTF-16 or UTF-32, with or without a BOM.
+
+    The encoding is detected from `head`, which is a copy of the blocks' first bytes.
+    """
     return codecs.iterdecode(blocks, json.detect_encoding(head), errors)

@@ -1,7 +1,8 @@
 """Flight Recorder dumps of format 2.x, as pickle or JSON.
 
-A pickle can name no object here, so it can't import or call one. It can still ask for any amount
-of memory, time or stack, so callers parse it in a process that has limits.
+The unpickler refuses every class and function, so a pickle can't import or call anything. A pickle
+can still ask for any amount of memory, time or stack, so callers parse it in a process that has
+limits.
 """
 
 import functools
@@ -35,11 +36,14 @@ _DTYPES = dict(
 
 
 class NotADumpError(UserError):
-    """A sound file that holds something else."""
+    """The file is undamaged, but holds something other than a recorder dump."""
 
 
 class Entry(Struct, gc=False):
-    """The fields that are used. Those with defaults came later than format 2.0."""
+    """An entry of a dump, with only the fields that gpuwatch uses.
+
+    The fields with defaults were added after format 2.0.
+    """
 
     process_group: tuple[_Name, ...]
     collective_seq_id: _Count
@@ -78,9 +82,10 @@ class Status(Struct):
 
 class Dump(Struct):
     version: _Name
-    entries: list[Any] = []  # checking them all would take half as long again as reading them
+    # Left unvalidated, as validating every entry would add half to the time that reading takes.
+    entries: list[Any] = []
     pg_config: dict[_Name, _Config] = {}
-    pg_status: dict[int, Status] = {}  # by an id that is local to the process
+    pg_status: dict[int, Status] = {}  # by the group's id, which is local to the process
 
     @property
     def members(self) -> dict[str, str]:
@@ -101,7 +106,10 @@ class _DataOnly(pickle.Unpickler):
 
 
 def parse_dump(raw: bytes, *, pickled: bool) -> Dump:
-    """JSON has numbers as strings in places, hence `strict=False`."""
+    """Parses a dump, or raises UserError.
+
+    A JSON dump has some of its numbers as strings, hence `strict=False`.
+    """
     data: Any = _unpickle(raw) if pickled else None
     if pickled and not (isinstance(data, dict) and {"entries", "pg_config"} & data.keys()):
         raise NotADumpError("it is a pickle, but not a recorder dump")
@@ -123,11 +131,13 @@ def _misshapen(error: Exception) -> UserError:
 
 
 class GroupEntries:
-    """One group's entries. Each is checked when it is asked for, and most never are."""
+    """One group's entries. Each is validated only when it is asked for, and most never are."""
 
     def __init__(self, raw: list[Any], kinds: list[bytes], samples: Mapping[bytes, Entry]) -> None:
         self._raw = raw
-        self.kinds = kinds  # equal for entries of one operation, shape and retirement
+        # One key for each entry, shared by entries with the same operation, shapes, dtypes and
+        # `retired` flag.
+        self.kinds = kinds
         self.samples = {kind: samples[kind] for kind in set(kinds)}
         self.numbers = column(raw, "collective_seq_id")
 
@@ -156,7 +166,11 @@ def column(entries: Sequence[Any], key: str) -> list[int]:
 
 
 def by_group(dump: Dump) -> list[GroupEntries]:
-    """A group that is made again keeps its name and counts from 1, so only the last is given."""
+    """The dump's entries, split by process group.
+
+    A group that is made again keeps its name and counts from 1 again, so only the latest group of
+    each name is returned.
+    """
     if not (entries := dump.entries):
         return []
     _checked(entries[0])
@@ -182,7 +196,10 @@ def by_group(dump: Dump) -> list[GroupEntries]:
 
 
 def is_whole(dump: Dump) -> bool:
-    """It has every entry since the job began: the ring has not turned, and none was left out."""
+    """Whether the dump has every entry since the job began.
+
+    That is so if the ring has not wrapped around, and no entry was left out.
+    """
     if not dump.entries:
         return False
     first, last = _checked(dump.entries[0]), _checked(dump.entries[-1])
@@ -247,7 +264,10 @@ def collective(
 
 
 class CallSites:
-    """Finds the user's line among an entry's frames. A pickle shares frames between entries."""
+    """Finds the user's line among an entry's frames.
+
+    A pickle shares frame objects between entries, so results are cached by the frames' identities.
+    """
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, ...], Site | None] = {}

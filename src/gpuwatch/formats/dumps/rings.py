@@ -21,7 +21,7 @@ from gpuwatch.formats.dumps.entries import (
 )
 from gpuwatch.model.collectives import Collective, GroupKey, closes_batch, signature, usual_pause
 
-_KEPT = 8  # finished entries of each group
+_KEPT = 8  # how many of each group's last entries are kept, even if they have finished
 _RECENT = 256
 
 Call = tuple[GroupKey, int]
@@ -31,15 +31,16 @@ class Ring(Struct, frozen=True):
     entries: tuple[Collective, ...]
     calls: dict[GroupKey, tuple[bytes, bytes]]  # arrays of sequence numbers and signatures' hashes
     members: dict[str, str]
-    names: dict[int, str]  # of groups, by local id
-    counts: dict[int, int]  # the last enqueued, by local id
+    names: dict[int, str]  # the groups' names, by their ids within the process
+    counts: dict[int, int]  # the number of each group's last enqueued call, by the same ids
     pace: float  # the longest pause that the rank has made at least twice of late
     hides_transfers: bool  # it used gloo's send or recv, which leave no entry
-    transfers: dict[str, int] | None  # how many on each connection, if the dump has them all
+    # The number of transfers on each connection; None unless the dump has them all.
+    transfers: dict[str, int] | None
 
 
 def reduce_dump(dump: Dump, wanted: Sequence[Call] = ()) -> Ring:
-    """The entries of `wanted` are kept, however old they are."""
+    """Reduces a dump to a Ring, which keeps the calls in `wanted` however old they are."""
     sites, kept, calls, names, hides = CallSites(), [], {}, {}, False
     counts = {number: status.last_enqueued_collective for number, status in dump.pg_status.items()}
     transfers: Counter[str] | None = Counter() if is_whole(dump) else None
@@ -89,8 +90,9 @@ def reduce_dump(dump: Dump, wanted: Sequence[Call] = ()) -> Ring:
 
 
 def _is_hooked(entry: Entry) -> bool:
-    """Whether the entries are in the style of torch 2.15 and later, which has no batches and counts
-    operations from 0.
+    """Whether the entry is in the style of torch 2.15 and later.
+
+    That style has no batches, and counts operations from 0.
     """
     counted_from_0 = entry.op_id == entry.collective_seq_id + entry.p2p_seq_id - 1
     backend = entry.profiling_name.partition(":")[0]
@@ -98,7 +100,10 @@ def _is_hooked(entry: Entry) -> bool:
 
 
 def _count_transfers(entries: GroupEntries, counts: Counter[str]) -> dict[int, int]:
-    """Adds them to `counts`, and gives each one's number on its connection."""
+    """Adds the group's transfers to `counts`, which is keyed by connection.
+
+    Returns each transfer's number on its connection, by the index of its entry.
+    """
     calls = {kind: collective(sample) for kind, sample in entries.samples.items() if sample.is_p2p}
     connections = {kind: call.connection for kind, call in calls.items()}
     ordinals = {}
@@ -112,10 +117,11 @@ def _count_transfers(entries: GroupEntries, counts: Counter[str]) -> dict[int, i
 def _pieces(
     entries: GroupEntries, unfinished: Sequence[int], drained_at: int | None
 ) -> tuple[set[int], set[int]]:
-    """The pieces of NCCL's batches, which never finish, and those of batches still in flight.
+    """The indexes of all pieces of NCCL's batches, and of the pieces of batches still in flight.
 
-    A dump lacks the events that mark a piece in memory. If it is active-only, it also drops a
-    batch's closing entry once that finishes, and keeps the pieces.
+    A piece is an entry for one call of a batch, and it never finishes. A dump lacks the events that
+    mark a piece in memory, so pieces are inferred from the entries around them. A dump of only the
+    active entries also drops a batch's closing entry once that finishes, and keeps the pieces.
     """
     pieces: set[int] = set()
     in_flight: set[int] = set()
@@ -149,7 +155,8 @@ def _same_batch(piece: Entry, closing: Entry) -> bool:
 
 def _digest(entries: GroupEntries, pieces: set[int]) -> tuple[bytes, bytes]:
     calls = {kind: collective(sample) for kind, sample in entries.samples.items()}
-    # The parsers are forks, so their hashes agree. 0 stands for an entry that can't be compared.
+    # The parser processes are forked from one parent, so hash() gives the same values in all of
+    # them. 0 stands for an entry that can't be compared.
     by_kind = {
         kind: 0 if call.p2p or call.op == "coalesced" else hash(signature(call))
         for kind, call in calls.items()

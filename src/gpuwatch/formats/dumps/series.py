@@ -19,7 +19,10 @@ _RANK_FOLDER = re.compile(r"(?:^|/)(?:rank\W?_?)?(\d{1,7})(/[^/]+)$")
 
 
 class Place(NamedTuple):
-    """Files of one series differ only in their ranks."""
+    """What a dump's path says: its rank, and the series of files that it belongs to.
+
+    The paths of one series differ only in the rank. `series` is the text before and after it.
+    """
 
     series: tuple[str, str]
     rank: int
@@ -39,7 +42,10 @@ def place_of(path: str) -> Place | None:
 
 
 def folder_name(paths: Iterable[str]) -> str:
-    """A name for the job that left these files: their folder, or the first above that says more."""
+    """A name for the job that left these files.
+
+    It is the name of their folder or, if that is generic, of the nearest folder above that is not.
+    """
     folder = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
     telling = (name for name in reversed(folder.split("/")) if not _GENERIC.fullmatch(name))
     return plain(next(telling, "the job"))
@@ -48,7 +54,8 @@ def folder_name(paths: Iterable[str]) -> str:
 @dataclass
 class DumpedJob:
     dumps: dict[int, RankDump] = field(default_factory=dict)
-    unreadable: dict[int, bool] = field(default_factory=dict)  # rank -> its file is not empty
+    # The ranks whose files can't be read, each with whether its file has any content.
+    unreadable: dict[int, bool] = field(default_factory=dict)
     series: list[tuple[str, str]] = field(default_factory=list)
 
     @property
@@ -63,8 +70,9 @@ class DumpedJob:
         return len(listed) if listed and listed[-1] == len(listed) - 1 else None
 
     def accepts(self, other: "DumpedJob") -> bool:
-        """Whether the other series is part of this job: another host's dumps, or the same ones in
-        another format.
+        """Whether the other series is part of this job.
+
+        It may hold another host's dumps, or the same dumps in another format.
         """
         shared = self.dumps.keys() & other.dumps.keys()
         return len({self.stated_size, other.stated_size} - {None}) < 2 and all(
@@ -131,7 +139,10 @@ def sort_into_jobs(series: Iterable[DumpedJob]) -> list[DumpedJob]:
 
 
 def _counted_entries(rings: Mapping[int, Ring]) -> dict[int, list[Collective]]:
-    """Entries that stand for finished calls which an active-only dump or a full ring leaves out."""
+    """Makes up entries, for each rank, that stand for finished calls which its dump leaves out.
+
+    A dump leaves calls out if it holds only the active entries, or if its ring has wrapped around.
+    """
     waited_in: dict[str, str] = {}  # group -> backend
     awaited: dict[str, int] = {}  # group -> its first unfinished call
     mixed = set()  # groups with transfers, whose counters may count those instead
@@ -151,7 +162,8 @@ def _counted_entries(rings: Mapping[int, Ring]) -> dict[int, list[Collective]]:
             for number, name in names.items()
             if name in waited_in and name not in mixed and not ring.hides_transfers
         }
-        # A counter with no name belongs to a group if it stops just short of the group's wait.
+        # A counter whose group is unknown is taken to be this group's if it stops one short of the
+        # call that the group waits in.
         unnamed = {count for number, count in ring.counts.items() if number not in names}
         for name in (awaited.keys() & ring.members.keys()) - finished.keys() - mixed:
             if awaited[name] - 1 in unnamed:
@@ -167,7 +179,10 @@ def _counted_entries(rings: Mapping[int, Ring]) -> dict[int, list[Collective]]:
 
 
 def _names(ring: Ring, ids: Mapping[int, Counter[str]]) -> dict[int, str]:
-    """The group behind each of a rank's counters. Only an entry gives both its id and its name."""
+    """The group's name for each of a rank's counters, by the group's id.
+
+    Only an entry gives both a group's id and its name, so for groups with no entry it is inferred.
+    """
     known = {number: name for number, name in ring.names.items() if number in ring.counts}
     if len(known) == len(ring.counts):
         return known

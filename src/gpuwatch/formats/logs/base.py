@@ -17,7 +17,7 @@ class Line(NamedTuple):
     text: str  # without prefixes and surrounding space
     indent: int
     speaker: Speaker
-    level: str  # a logger's "I", "W", "E" or "F", else ""
+    level: str  # the logger's level: "I", "W", "E" or "F", else ""
     prefix: str
     number: int
     before: bytes  # the end of the line before it
@@ -31,8 +31,8 @@ class OpenLog(Log):
     """A log while it is read, in bounded memory."""
 
     ranks_of: dict[Speaker, set[int]] = field(default_factory=lambda: defaultdict(set))
-    test: str | None = None  # while a failed test's report is being read
-    passing: bool = False  # while the output of tests that did not fail is being read
+    test: str | None = None  # the failed test whose report is being read, if any
+    passing: bool = False  # the output being read is that of tests which did not fail
     started_at: int = 0  # the last line at which a new run may have begun
     _thin_at: int = _THIN_EVERY
 
@@ -63,7 +63,11 @@ class OpenLog(Log):
                 ranks.add(speaker.rank)
 
     def _thin(self) -> None:
-        """Keep the first and last of signs that are alike and, past the limits, both ends."""
+        """Drops signs to bound the memory that they take.
+
+        Of signs that are alike, only the first and the last are kept. If the limits are still
+        exceeded, signs are dropped from the middle of the log.
+        """
         settled, recent = self.signs[:-64], self.signs[-64:]  # the newest may still be growing
         alike = [sign.likeness for sign in settled]
         last = dict(zip(alike, range(len(alike)), strict=True))
@@ -85,7 +89,9 @@ class Reader:
 
     CUES: tuple[str, ...] = ()
     PATIENCE = 200  # lines of other output that a report may be interrupted by
-    READS_HEAD = False  # it is given the first lines too, where a report may have lost its start
+    # Whether the reader is also given the log's first lines, where a report may have lost its
+    # start.
+    READS_HEAD = False
 
     def __init__(self, log: OpenLog) -> None:
         self.log = log
@@ -113,7 +119,7 @@ class Reader:
         raise NotImplementedError
 
     def close(self) -> None:
-        """No more lines belong to the reports that are open."""
+        """Called when no more lines can belong to the reports that are open."""
 
     def finish(self) -> None:
-        """The log has ended."""
+        """Called once the log has ended."""

@@ -1,4 +1,4 @@
-"""A stream of bytes as blocks of whole lines, without what can't hold a message."""
+"""Regroups bytes into blocks of whole lines, without zeros and redrawn progress bars."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -7,17 +7,20 @@ from gpuwatch.formats.logs.wrapping import Unwrapper
 from gpuwatch.model.errors import UserError
 
 MAX_LINE = 256 << 20
-_HELD = 1 << 20  # of an unfinished line
-_SEARCHED = 16 << 20  # of one line, from its start. Its end is searched too.
+_HELD = 1 << 20  # the most bytes of an unfinished line that are held back
+_SEARCHED = 16 << 20  # only so many bytes at the start of a long line are searched, and its end
 _OVERLAP = 4096
 _BAR = re.compile(rb"%\||it/s|s/it")
-# A progress bar ends with a bracket, or with spaces that cover its last drawing. A message ends
-# with a newline.
+# A drawing of a progress bar that the next drawing covers. It ends with a bracket, or with spaces
+# that blank out the drawing before, whereas a message ends with a newline.
 _REDRAWN = re.compile(rb"\r[^\r\n]*+(?<=[\] ])(?=\r)")
 
 
 def whole_lines(blocks: Iterable[bytes], passed_over: Callable[[str], None]) -> Iterator[bytes]:
-    """Blocks that end with a line, or with a piece of one that is too long to hold."""
+    """Yields blocks that each end at the end of a line, unless the line is too long to hold.
+
+    `passed_over` is called with a note whenever part of a line is skipped.
+    """
     rest, unbroken, old_mac, unwrapper = b"", 0, False, Unwrapper()
     for number, block in enumerate(blocks):
         if number == 0:  # a carriage return ends lines only where nothing else does
@@ -50,7 +53,7 @@ def whole_lines(blocks: Iterable[bytes], passed_over: Callable[[str], None]) -> 
 
 
 def _undrawn(text: bytes) -> bytes:
-    """Without CRLF, and without the drawings of a progress bar that later ones covered."""
+    """The text with CRLF made LF, and without the progress bars that were later drawn over."""
     if b"\r" not in text:
         return text
     text = text.replace(b"\r\n", b"\n")

@@ -17,18 +17,24 @@ _WORK = (Landmark.WORK, Landmark.BAR)
 _PLENTIFUL = (*_WORK, Landmark.LIFE, Landmark.SETUP, Landmark.DONE)
 _ONCE = (Landmark.DUMP, Landmark.WEB_PAGE, Landmark.REPEAT, Landmark.SHUTDOWN)
 _MAX_MARKS, _MAX_SUSPECTS, _SEARCHED = 4096, 1024, 300
-_ENOUGH = 8  # marks of work since the last error, after which no more need be looked for
-_AT_WORK = 4  # the marks of work that are looked for, going back from the log's end
-_OPENING, _LETTERS = 10, 10  # the lines of a log's opening, and the letters that each needs
+_ENOUGH = 8  # once there are this many marks of work since the last error, no more are looked for
+_AT_WORK = 4  # how many marks of work are looked for, going back from the log's end
+# A log's opening is its first _OPENING lines, of which only those with _LETTERS letters or more
+# count.
+_OPENING, _LETTERS = 10, 10
 _LEVEL = re.compile(r"\b(?:INFO|DEBUG)\b|\[[ID]\]")
-_LONG_NUMBERS = re.compile(r"\d\d+\b(?! [A-Z])")  # all but an HTTP status
+# Numbers of two digits or more, except an HTTP status.
+_LONG_NUMBERS = re.compile(r"\d\d+\b(?! [A-Z])")
 _UPTIME = re.compile(r"\[ *\d+\.\d+\]")
 _WORDS = re.compile(rb"[A-Za-z]")
 _NO_OPENING = re.compile(rb"^\s|%\||slurmstepd|srun: ")
 
 
 def _openings(head: bytes) -> Iterator[tuple[int, bytes]]:
-    """A log's first lines. A run that is appended to it prints them again, with other numbers."""
+    """Those of a log's first lines by which a restart can be recognised, with their numbers.
+
+    A run that is appended to the log prints these lines again, with only their digits changed.
+    """
     for number, raw in enumerate(head.split(b"\n", _OPENING)[:_OPENING], 1):
         plain = len(raw) < _SEARCHED and not _NO_OPENING.search(raw)
         if plain and len(_WORDS.findall(raw)) >= _LETTERS:
@@ -40,12 +46,12 @@ def _openings(head: bytes) -> Iterator[tuple[int, bytes]]:
 class Course:
     def __init__(self, log: OpenLog) -> None:
         self._log = log
-        self._said: set[Landmark] = set()  # since the last error
+        self._said: set[Landmark] = set()  # the landmarks seen since the last error
         self._work = 0  # marks of work since the last error
         self._last_error: object = None
         self._thin_at = _MAX_MARKS
         self._last_text = ""
-        self._opening: dict[bytes, int] = {}  # by outline, the line's number
+        self._opening: dict[bytes, int] = {}  # the number of each opening line, by its outline
 
     def begin(self, head: bytes) -> list[bytes]:
         """Takes the first block, and gives the lines that a new run would repeat."""
@@ -54,15 +60,13 @@ class Course:
         return [raw for _, raw in lines]
 
     def _opens_again(self, raw: bytes, line: Line) -> bool:
-        """Whether the line repeats one of the log's first lines, of those that came before any
-        error.
-        """
+        """Whether the line repeats one of the log's first lines that came before any error."""
         first = self._opening.get(outline(raw), line.number)
         return first < line.number and all(first < sign.line for sign in self._log.signs[:1])
 
     @property
     def knows_enough(self) -> bool:
-        """The job has been seen to work since its last error."""
+        """Whether enough of the job's work has been seen since its last error."""
         self._catch_up()
         return self._work >= _ENOUGH
 
@@ -117,7 +121,7 @@ class Course:
             self._thin_at = len(log.marks) + _MAX_MARKS // 2
 
     def finish(self, last_lines: Iterable[Line]) -> None:
-        """It goes back from the end until it finds the job at work."""
+        """Reads back from the log's end until the job is seen at work, and then sorts the marks."""
         self._catch_up()
         self._work = 0
         for line in last_lines:
@@ -130,7 +134,10 @@ class Course:
 
 @functools.lru_cache(4096)
 def _kind_of(text: str, level: str) -> tuple[bool, landmarks.Entry | None]:
-    """Whether a line looks like trouble, and its landmark. A loop's lines all get one answer."""
+    """Whether a line looks like trouble, and the landmark entry that it matches.
+
+    Callers replace the line's long numbers first, so that a loop's lines share one cached answer.
+    """
     suspect = suspect_in(Line(text, 0, NOBODY, level, "", 0, b""))
     if suspect and suspect.gravity > 1:
         return True, None

@@ -12,14 +12,14 @@ from gpuwatch.model.logs import Fault, Standstill, Thread
 from gpuwatch.model.stacks import Frame
 
 _MAX_OPEN = 1 << 12
-_FIRST_LINES = 3  # a report that starts in them may have lost its heading
+_FIRST_LINES = 3  # a report that starts within this many lines of the top may have lost its heading
 # A test's name or a grep command may quote these words, so they count only at the end of a line.
 _FATAL = re.compile(r"(?<![\[\"'`])Fatal Python error: ([^\"'`\]]{1,300})$")
 _TIMER = re.compile(r"(?<!\w)Timeout \((\d{1,4}:\d\d:\d\d)(?:\.\d+)?\)!$|\+{5} Timeout \+{5}")
 _THREAD = re.compile(
     r"(?:(Current thread|Thread) 0x[0-9a-f]+(?: \[(.{0,64})\])?|Stack) \(most recent call first\)"
 )
-_TIMER_THREAD = re.compile(r"~+ Stack of (.{1,100}) \(\d+\) ~+$")  # pytest-timeout's
+_TIMER_THREAD = re.compile(r"~+ Stack of (.{1,100}) \(\d+\) ~+$")  # as pytest-timeout prints it
 _PROCESS = re.compile(r"\[([\w.-]{1,255}): *(\d{1,8}) *(?::\w{1,8}(?:: *\d{1,8} *)?)?\] *")
 _UCX = re.compile(r"Caught signal (\d{1,2}) \((.*)\)")
 _UCX_FATAL = re.compile(r"\S+:\d+ +(Assertion `.*|Fatal: .*|Bug: .*)")
@@ -73,7 +73,11 @@ class Faults(Reader):
         return fault
 
     def _of_process(self, line: Line, process: re.Match[str], text: str) -> bool:
-        """UCX and Open MPI name the host and pid. Open MPI's lines all do, and interleave."""
+        """Reads a line of a UCX or Open MPI report, and returns whether the line was one.
+
+        Both name the host and the pid. Open MPI does so on every line, and the lines of different
+        processes interleave, so its reports are looked up by host and pid.
+        """
         host, pid = process[1], int(process[2])
         if match := _UCX.match(text):
             number = int(match[1])
@@ -110,7 +114,8 @@ class Faults(Reader):
         if fault.form in ("faulthandler", "timer"):
             if (thread := _thread(text)) is not None:
                 if len(fault.threads) >= MAX_THREADS:
-                    del fault.threads[fault.threads[0].current]  # the main thread comes last
+                    # Make room by dropping an early thread, as the main thread is printed last.
+                    del fault.threads[fault.threads[0].current]
                 if thread.current and fault.doubtful:
                     fault.threads = [each._replace(current=False) for each in fault.threads]
                     fault.doubtful = fault.line > _FIRST_LINES
@@ -137,14 +142,15 @@ class Faults(Reader):
         if "0x" not in text or (frame := native_frame(text)) is None:
             return False
         if text.startswith(("frame #0:", "0 ")) and fault.frames:
-            # The watchdog throws again, and processes with no prefix print over each other.
+            # A second stack begins here, so the report is complete. That happens when the watchdog
+            # rethrows its error, and when processes with no prefix print over each other.
             del self._open[line.speaker.stream]
         elif len(fault.frames) < MAX_FRAMES:
             fault.frames.append(frame)
         return True
 
     def _without_beginning(self, line: Line) -> None:
-        """The first lines of a log that was cut off inside a crash report."""
+        """Reads one of the first lines of a log that begins in the middle of a crash report."""
         text, stream = line.text, line.speaker.stream
         at_once = line.number <= _FIRST_LINES
         if (thread := _thread(text)) and (at_once or text.startswith("Current")):

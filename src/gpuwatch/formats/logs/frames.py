@@ -37,7 +37,10 @@ def native_frame(text: str) -> Frame | None:
 
 
 def _frame(symbol: str | None, library: str, offset: str | None) -> Frame:
-    """The offset is into the library only where there is no symbol."""
+    """Makes a native frame.
+
+    The offset is kept only if there is no symbol, as only then is it an offset into the library.
+    """
     function = _symbol(symbol or "")
     return Frame(
         function, None, None, library, int(offset, 16) if offset and not function else None
@@ -49,7 +52,10 @@ def _symbol(text: str) -> str | None:
 
 
 def demangled(symbol: str) -> str:
-    """Just the name, as far as it is plain. libstdc++'s demangler is not safe on a log's text."""
+    """The qualified name in a mangled C++ symbol, as far as it can be read by simple rules.
+
+    libstdc++'s demangler is not used, because it is not safe on a log's untrusted text.
+    """
     if (start := re.match(r"_Z(N[KVr]*)?(St)?L?", symbol)) is None:
         return symbol
     names, at = ["std"] if start[2] else [], start.end()

@@ -32,7 +32,7 @@ _RING = re.compile(r"ring (\S{1,40}) timeout, (?:signaled seq|but soft recovered
 _AMD_PROCESS = re.compile(r"Process (?:information: process )?.{0,32}? pid (\d{1,8})")
 _RESET = re.compile(r"GPU reset(?: (begin)|(?:\(\d+\))? (succeeded!|failed))|(Ring \S+ reset succ)")
 _MAX_GPUS = 4096
-_ONE_FAULT = 60.0  # seconds of quiet, after which amdgpu's lines are of another fault
+_ONE_FAULT = 60.0  # after this many quiet seconds, amdgpu's lines belong to a new fault
 
 
 class Kernel(Reader):
@@ -84,7 +84,10 @@ class Kernel(Reader):
         self.log.add(sign, line)
 
     def _amdgpu(self, line: Line) -> None:
-        """One fault takes many lines, and in older kernels the first do not name the GPU."""
+        """Adds a line of amdgpu's to the current fault, or starts a new fault with it.
+
+        One fault takes many lines, and in older kernels the first of them do not name the GPU.
+        """
         text, sign = line.text, self.amd_fault
         address = _address(match[1]) if (match := _AMD.search(text)) else ""
         ring, reset = _RING.search(text), _RESET.search(text)
@@ -111,14 +114,17 @@ class Kernel(Reader):
 
 
 class KernelStream:
-    """The same reader, for lines as the kernel writes them."""
+    """Runs the `Kernel` reader on live lines, as the kernel writes them."""
 
     def __init__(self) -> None:
         self._reader = Kernel(OpenLog("kernel"))
         self._fault_at = -math.inf
 
     def signs(self, lines: Iterable[tuple[float, str]]) -> list[tuple[float, Sign]]:
-        """Each with its time. An amdgpu fault comes again whenever later lines add to it."""
+        """The signs in these lines, each with its time.
+
+        An amdgpu fault is returned again whenever later lines add to it.
+        """
         reader, found = self._reader, []
         for at, text in lines:
             if reader.busy and at - self._fault_at > _ONE_FAULT:

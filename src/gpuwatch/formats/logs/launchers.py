@@ -77,7 +77,7 @@ class Launchers(Reader):
         self._entries: dict[Speaker, Exit] = {}  # the entry of torchrun's summary being read
         self._root: set[Speaker] = set()
         self._ending_at = 0  # the line at which Slurm began to end a step
-        self._failed_at = 0  # the last at which torchrun told of a process's end
+        self._failed_at = 0  # the last line at which torchrun reported a process's end
         self._wrapped: Exit | None = None
 
     @property
@@ -172,7 +172,8 @@ class Launchers(Reader):
             reason = (match[2] or "").strip().lower()
             if reason in ("time limit", "node failure"):
                 self.log.add(Exit(form="slurm", code=-signal.SIGTERM, message=reason), line)
-            # srun cancels the step itself once a task has failed.
+            # srun cancels the step by itself once a task has failed, so only a cancellation with no
+            # failure before it is marked.
             if not self._ending and self._failed_at <= self.log.started_at:
                 self.log.mark(Landmark.SIGNALLED if reason else Landmark.CANCELLED, line)
             self._ending_at = line.number
@@ -213,7 +214,7 @@ class WorldSize(Reader):
 
     def __init__(self, log: OpenLog) -> None:
         super().__init__(log)
-        self._largest = 0, 0  # by the line at which the run began
+        self._largest = 0, 0  # the line at which the run began, and the run's largest size so far
 
     def read(self, line: Line) -> None:
         for match in _WORLD.finditer(line.text):
@@ -224,7 +225,10 @@ class WorldSize(Reader):
 
 
 def _with_signal(status: int) -> int:
-    """A shell adds 128 to the signal that ended its command, and PBS adds 256."""
+    """Turns an exit status that stands for a signal into minus that signal.
+
+    A shell adds 128 to the signal that ended its command, and PBS adds 256.
+    """
     return -(status % 128) if status > 128 and 0 < status % 128 < 32 else status
 
 

@@ -7,7 +7,10 @@ from gpuwatch.model.logs import Exit, GpuError, Sign, Speaker, Watchdog
 
 
 def attribute(log: OpenLog, named_for: int | None = None) -> None:
-    """`named_for` is the rank that the file's name suggests."""
+    """Fills in the rank, pid and host of each of the log's signs, where they can be worked out.
+
+    `named_for` is the rank that the file's name suggests.
+    """
     heard = set[int]().union(*log.ranks_of.values())
     exits = log.of(Exit)
     launched = any(sign.form in ("torchrun", "spawn") for sign in exits) or log.launched > 0
@@ -89,7 +92,10 @@ def _global(
 
 
 def _group_rank(sign: Sign, heard: set[int]) -> int | None:
-    """The watchdog numbers a rank within its group. Before torch 2.2 it gave no other number."""
+    """The watchdog's rank within its group, if the log has no better number for the rank.
+
+    Before torch 2.2 the watchdog gave no other number.
+    """
     if isinstance(sign, Watchdog) and sign.group is None and not heard:
         return sign.group_rank
     return None

@@ -1,4 +1,4 @@
-"""Takes off what launchers, loggers and CI put before a line, and keeps whom it names."""
+"""Strips the prefixes that launchers, loggers and CI put on a line, and notes who wrote it."""
 
 import re
 from collections.abc import Iterator
@@ -45,7 +45,8 @@ _STAMP = re.compile(
     r"(?:(?:(\d{4})[-/])?(\d\d)[-/](\d\d)[T _]|(?<=[IWEF])(\d{3,4}) )?"
     r"(?<![\d:<])(\d{1,2})(:\d\d:\d\d(?:[.,]\d{1,9})?)(?![<:\d])"
 )
-# Another rank's message, or a progress bar, can leave a line unfinished.
+# A rank's prefix in the middle of a line. It lands there when another rank's message, or a progress
+# bar, has left the line unfinished.
 _GLUED = re.compile(r"(?<=.)(?=\[rank\d{1,7}\]:|\[\d{1,9},\d{1,7}\]<std|\[default\d{1,4}\]:)")
 _MPI_TAG = re.compile(r"\[\d{1,9},\d{1,7}\]<std\w{3}>:")
 _REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
@@ -66,7 +67,8 @@ def pieces(raw: str, stream: Speaker = NOBODY) -> Iterator[Piece]:
     """The messages on one line. `stream` is whose line it is, if that is known already."""
     if "[" in raw:
         raw = _REPEATED.sub("", _COLOUR.sub("", raw))
-        # mpirun tags each write, and faulthandler makes many writes of one line.
+        # mpirun tags each write, and faulthandler writes one line in many parts, so the repeated
+        # tags are removed.
         if "<std" in raw and (tag := _MPI_TAG.search(raw)):
             raw = raw[: tag.end()] + raw[tag.end() :].replace(tag[0], "")
     while True:

@@ -12,9 +12,9 @@ from gpuwatch.model import messages
 from gpuwatch.model.logs import Raised, Speaker
 from gpuwatch.model.stacks import Frame
 
-HEAD_LINES = 120  # in which a log that was cut off may begin inside a report
-# Distances in lines: to a traceback's next line, to what may still follow it, and across buffered
-# output.
+HEAD_LINES = 120  # how many of a log's first lines may belong to a report whose start was cut off
+# Distances in lines: how soon after a traceback a word of a retry must come, how long later lines
+# may still add to a traceback, and how much buffered output may interrupt one.
 _NEXT, _AFTERMATH, _BUFFERED = 4, 40, 5000
 _MAX_OPEN = 1 << 14
 _HEADER = re.compile(r"(Original |Exception Group )?(?<!C\+\+ )Traceback \(most recent call last\)")
@@ -33,7 +33,8 @@ _SURELY_ERROR = re.compile(
 _PERHAPS_ERROR = re.compile(
     r"(?!(?:Epoch|Step|Loss|Note|Info|Train|Time|Warning)$)(?:.*\.)?_?[A-Z]+[a-z]"
 )
-# IPython's, each of which a listing follows. The older ones give their line only in that.
+# A frame of an IPython traceback. A listing of the code follows each frame, and older releases give
+# the line number only in that listing.
 _CELL_FRAME = re.compile(
     r"(?:File )?(Cell In ?\[\d+\]|Input In \[\d+\]|<ipython-input-\S+>|\S+\.pyx?)"
     r"(?:, line (\d{1,9})|:(\d{1,9}))?(?:,? in (<[^>]+>|[\w.<>]{1,300}).*)?$"
@@ -60,14 +61,16 @@ class _Block:
     line: Line
     raised: Raised
     frames: list[Frame] = field(default_factory=list)  # outermost first
-    margin: re.Pattern[str] | None = None  # a prefix that no rule knows, learnt from the header
-    indent: int = 0  # of its frames
+    # An unknown prefix on each of its lines, learnt from its header.
+    margin: re.Pattern[str] | None = None
+    indent: int = 0  # the indentation of its frames
     inside: bool = True  # its last line was indented
     interrupted: int = 0  # lines of other output within it
     twins: int = 0  # other tracebacks, with no prefix, that are mixed up with it
-    has_an_error: bool = False  # one of those has come to its last line
-    earlier: Raised | None = None  # in its chain
-    outer: list[Frame] = field(default_factory=list)  # where a worker's error was raised again
+    has_an_error: bool = False  # one of the mixed tracebacks has reached its error line
+    earlier: Raised | None = None  # the exception before this one in a chain of exceptions
+    # The frames in which a worker's error was raised again.
+    outer: list[Frame] = field(default_factory=list)
     after: int | None = None  # lines seen since it ended
     warned: bool = False  # the line before it was logged as a warning or at a lower level
     chained: bool = False
@@ -83,10 +86,11 @@ def python_frame(text: str) -> Frame | None:
 
 
 def continues(message: str, text: str) -> bool:
-    """Whether a line is the next of an error's message, as the cause often is."""
+    """Whether a line continues an error's message. Such lines often give the cause."""
     if not text or len(message) >= MAX_MESSAGE or text.startswith(("Traceback", 'File "', "===")):
         return False
-    if text.startswith(("/job:", "# of tasks", "The first task", "Some timed out task")):  # JAX's
+    # JAX prints these.
+    if text.startswith(("/job:", "# of tasks", "The first task", "Some timed out task")):
         return True
     if message.startswith("Allocation on device"):  # the cudaMallocAsync backend lists its figures
         return text.startswith(("Currently allocated", "Requested", "Device limit", "Free ("))
@@ -113,7 +117,7 @@ class Tracebacks(Reader):
         text, block = line.text, self._open.get(line.speaker)
         if "Traceback (most" in text and (header := _HEADER.search(text)):
             if block and block.after is None and _MIXED_ERROR.match(text):
-                block.raised.mixed = True  # another's header came before this one's line end
+                block.raised.mixed = True  # another traceback's header is on this one's error line
                 self._continue(line, block)
                 line, header = line._replace(text=header[0]), _HEADER.search(header[0]) or header
             self._begin(line, header, block)
@@ -241,7 +245,7 @@ class Tracebacks(Reader):
         raised.rooted = outermost in (None, *_OUTERMOST) and not imported
         raised.excused |= block.warned and not raised.rooted
         if earlier is not None and not block.outer and _says_more(earlier, raised):
-            if not earlier.rooted:  # it ends where it was caught
+            if not earlier.rooted:  # its frames stop where it was caught, so add the later ones
                 earlier.frames = [*earlier.frames, *raised.frames][: 2 * MAX_FRAMES]
             earlier.rooted, earlier.end = raised.rooted, raised.end
             block.raised = earlier
@@ -270,12 +274,13 @@ class Tracebacks(Reader):
             raised.message = f"{raised.message} {text}"[:MAX_MESSAGE]
             return True
         if raised.mixed and (late := _MIXED_ERROR.search(text)):
-            # The last lines of the other tracebacks, whose starts came before this one's.
+            # This is the error line of another of the interleaved tracebacks, which began before
+            # this one ended.
             block.raised = Raised(form="python", line=raised.line, mixed=True)
             self._end(line, block, late[1], _unmixed(text[late.end() :], late[1], block.sources))
             return True
         if raised.message.endswith("TorchScript interpreter."):
-            # Its own listings follow, and then the error that it met.
+            # TorchScript's own listings follow, and then the error that it met.
             self.expect_more()
             block.after = 0
             if (inner := _ERROR.match(text)) and _SURELY_ERROR.search(inner[1]) and inner[2]:
@@ -297,7 +302,7 @@ class Tracebacks(Reader):
         return False
 
     def _bare(self, line: Line) -> None:
-        """An error whose traceback is cut off, or was never printed."""
+        """Reads an error line whose traceback was cut off, or was never printed."""
         if (match := _ERROR.match(line.text)) is None or not _SURELY_ERROR.search(match[1]):
             return
         error, message = match[1], match[2] or ""
@@ -322,7 +327,7 @@ class Tracebacks(Reader):
         self._open.clear()
 
     def finish(self) -> None:
-        """The log has ended, perhaps inside a traceback."""
+        """Adds the tracebacks that were still unfinished when the log ended."""
         for block in self._open.values():
             unfinished = block.after is None and block.raised.form != "cut" and not block.earlier
             if unfinished and block.frames and not self._has_twin(block):
@@ -336,7 +341,7 @@ class Tracebacks(Reader):
 
 
 def _unmixed(message: str, error: str, sources: Iterable[str] = ()) -> str:
-    """One copy of what several processes wrote into each other."""
+    """One clean copy of an error message that several processes printed over each other."""
     text = _NEXT_TRACEBACK.split(message, 1)[0]
     text = text.replace(f"{error}: ", "").replace(error, "")
     for source in sorted(sources, key=len, reverse=True):
@@ -347,9 +352,9 @@ def _unmixed(message: str, error: str, sources: Iterable[str] = ()) -> str:
 
 
 def _says_more(earlier: Raised, later: Raised) -> bool:
-    """Whether this exception of a chain is the one to report.
+    """Whether the earlier of two chained exceptions is the one to report.
 
-    That is the last one, unless it only followed from the earlier one.
+    The later one is reported, unless it only followed from the earlier one.
     """
     if messages.role_of(later.error, later.message) in ("peer", "relay", "timeout"):
         return messages.role_of(earlier.error, earlier.message) != "relay" and (
@@ -368,7 +373,8 @@ def _says_more(earlier: Raised, later: Raised) -> bool:
 
 def _margin(before: str) -> re.Pattern[str] | None:
     if before.strip() == "+":
-        return re.compile(r"\|")  # an exception group's
-    if not 3 < len(before.strip()) < 200:  # unittest's letters come before a header too
+        return re.compile(r"\|")  # the margin of an exception group's traceback
+    # A few characters before a header may be unittest's progress letters, which are not a margin.
+    if not 3 < len(before.strip()) < 200:
         return None
     return re.compile(r"\d++".join(map(re.escape, re.split(r"\d+", before.rstrip()))))

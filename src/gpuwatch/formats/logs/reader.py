@@ -45,7 +45,10 @@ _BAR = re.compile(r"%\||it/s|s/it")
 
 
 def read_log(log: OpenLog, blocks: Iterable[bytes]) -> None:
-    """Fills `log`, which keeps what was read if `blocks` raises. Call `attribute` afterwards."""
+    """Reads the blocks into `log`. Call `attribute` afterwards.
+
+    If `blocks` raises, `log` keeps what was read until then.
+    """
     readers, story = [kind(log) for kind in _KINDS], course.Course(log)
     sieve, tail, head = Sieve(_CUES), b"", 0
     seen: deque[int] = deque(maxlen=NEAR_THE_END)
@@ -96,13 +99,16 @@ def read_log(log: OpenLog, blocks: Iterable[bytes]) -> None:
 
 
 def _lines_to_read_whole(first_block: bytes) -> int:
-    """A log may begin inside a report, or with a bare error, and then no cue leads to it."""
+    """How many of the log's first lines are read whether or not they hold a cue.
+
+    A log may begin inside a report, or with a bare error, and then no cue leads to it.
+    """
     top = first_block[:_HEAD].partition(b"Traceback (most recent")[0]
     return HEAD_LINES if _INSIDE_A_REPORT.search(top) else 3 * (b"Error" in top)
 
 
 def _last_lines(tail: bytes, count: int, but: Collection[int]) -> Iterator[Line]:
-    """The very last comes first."""
+    """The log's last lines in reverse order, except those whose numbers are in `but`."""
     last = tail.rstrip().rsplit(b"\n", NEAR_THE_END)[-NEAR_THE_END:]
     for number, raw in zip(itertools.count(count, -1), reversed(last)):
         for piece in () if number in but else itertools.islice(_pieces(raw), NEAR_THE_END):
@@ -128,7 +134,10 @@ def _pieces(raw: bytes) -> Iterator[prefixes.Piece]:
 
 
 def _drawings(text: str, speaker: Speaker) -> Iterator[prefixes.Piece]:
-    """A progress bar redraws after a carriage return, and a message can follow any drawing."""
+    """Splits a line at its carriage returns, and yields the messages in it.
+
+    A progress bar redraws itself after a carriage return, and a message can follow any drawing.
+    """
     first, *later = text.rstrip("\r").split("\r")
     stream = speaker
     for piece in prefixes.pieces(_clipped(first), speaker):
@@ -142,7 +151,7 @@ def _drawings(text: str, speaker: Speaker) -> Iterator[prefixes.Piece]:
 
 
 def _clipped(text: str) -> str:
-    """Its prefixes, and what is around its first cue."""
+    """Shortens a long line to its prefixes and the text around its first cue."""
     if len(text) <= CLIP:
         return text
     places = (

@@ -38,7 +38,8 @@ def record_of(raw: str) -> Record | None:
         service=int(pid) if pid.isascii() and pid.isdigit() and len(pid) < 9 else None,
     )
     lines = "\n".join(text.rstrip("\n") for text in texts).split("\n")
-    # A collector gives each line of stdout a level of its own, which says nothing of the line.
+    # A log collector gives every line of stdout a level, whatever the line says, so that level is
+    # ignored.
     return Record(lines, speaker, "" if "textPayload" in fields else level[:1].upper())
 
 
@@ -49,7 +50,8 @@ def _texts(fields: dict[str, Any], names: tuple[str, ...]) -> Iterator[str]:
         elif value and isinstance(value, list) and all(isinstance(part, str) for part in value):
             yield "\n".join(part.rstrip("\n") for part in value)
         elif value and isinstance(value, list) and all(part in range(256) for part in value):
-            yield bytes(map(int, value)).decode(errors="replace")  # journald's, if it has controls
+            # Journald stores a message that has control characters as a list of bytes.
+            yield bytes(map(int, value)).decode(errors="replace")
 
 
 class _Output(msgspec.Struct):
@@ -66,7 +68,10 @@ class _Notebook(msgspec.Struct):
 
 
 def notebook_output(raw: bytes) -> bytes | None:
-    """What its cells printed and raised, without their source. None if it is no notebook."""
+    """What a notebook's cells printed and raised, without their source.
+
+    Returns None if `raw` is not a notebook.
+    """
     try:
         cells = msgspec.json.decode(raw, type=_Notebook).cells
     except (msgspec.DecodeError, RecursionError):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-_CUE = 48  # no cue is longer
+_CUE = 48  # the greatest length of a cue, which is text that marks a line as worth parsing
 _VARYING = b"0123456789"
 # One pass of a pattern finds all the cues that hold a character which is rare in running text.
 # Each of the others takes a pass of its own, or shares one through a part that several have.
@@ -21,11 +21,13 @@ _SHARED = (
     b"nterface f",
     b" device ",
 )
-# The numbers that tell one process, or one way of ending, from another.
+# Matches the numbers that tell one process, or one way of ending, from another: ranks, pids, exit
+# codes and signals.
 _WHO = re.compile(rb"(?:ank|default|pid=|code|ignal|\n|\): |,)[ :=]{0,4}-?\d{1,7}(?![\d.,/-]|:\d)")
-_CROWDED = 64  # cued lines in one block
+_CROWDED = 64  # a block with this many cued lines counts as full of cues
 _MAX_REMEMBERED = 1 << 17
-# Of the lines that are passed over, so many before a cue are sampled, and so many along the way.
+# Of the lines that are passed over, the _CONTEXT lines before each cue are sampled, and about
+# _ALONG_THE_WAY more, spread evenly.
 _CONTEXT, _ALONG_THE_WAY = 8, 12
 _LONGEST_SAMPLE = 2000  # bytes
 
@@ -34,12 +36,12 @@ class Sifted(NamedTuple):
     text: bytes
     number: int
     before: bytes  # the end of the line before it
-    readers: int  # a bit for each group that has a cue in it
+    readers: int  # a bit for each reader that has a cue in this line
     sampled: bool = False  # no reader wants it, and it only shows what the job was doing
 
 
 class Cues:
-    """The cues of several readers, each of which is a group."""
+    """The cues of several readers. Each group in `groups` holds one reader's, and gets one bit."""
 
     def __init__(self, groups: Sequence[Iterable[str]]) -> None:
         self.bits: dict[bytes, int] = {}
@@ -57,7 +59,7 @@ class Cues:
         self._endings = re.compile(_any_of(endings))
 
     def among(self, outlines: bytes) -> list[bytes]:
-        """Those that may be in a text, given its lines without their numbers."""
+        """The cues that may be in a text. `outlines` is that text with its digits removed."""
         suspect = b"\n".join(self._suspects(outlines))
         return [cue for cue, shape in self._outlines.items() if shape in suspect] if suspect else []
 
@@ -80,13 +82,17 @@ class Sieve:
         self._before = b""
         self.lines = 0
         self.skipped = False
-        self._watched: dict[bytes, bytes] = {}  # by a line's outline, plain text to find it by
+        # For each watched line's outline, the plain text by which such a line is found.
+        self._watched: dict[bytes, bytes] = {}
         # Whether a cue has been met; before that, no sample of the job's work is needed.
         self._troubled = False
         self._curious: Callable[[], bool] = bool
 
     def watch_for(self, lines: Iterable[bytes]) -> None:
-        """Lines like these count as cued, unless a block is full of them."""
+        """Treats lines that differ from these only in their digits as if they held a cue.
+
+        That does not apply in a block that is full of such lines.
+        """
         self._watched = {outline(x): max(re.split(rb"\d+", x), key=len) for x in lines}
 
     def sift(
@@ -96,10 +102,14 @@ class Sieve:
         gap: Callable[[], None],
         curious: Callable[[], bool],
     ) -> Iterator[Sifted]:
-        """Lines with a cue, all while `wanted`, and a sample of the others while `curious`.
+        """Yields the lines that are worth parsing.
 
-        Of a flood of failures, a block that only repeats what earlier ones said of the same
-        processes is skipped, unless it is among the last two. `gap` is called at each such place.
+        These are the lines with a cue, every line while `wanted()` is true, and a sample of the
+        others while `curious()` is true.
+
+        In a flood of failures, a block that only repeats what earlier blocks said of the same
+        processes is skipped, unless it is one of the last two in a row. `gap` is called for each
+        skipped block.
         """
         held: list[tuple[bytes, list[bytes]]] = []
         self._curious = curious
@@ -125,7 +135,8 @@ class Sieve:
     def _is_a_repeat(self, chunk: bytes, outlines: set[bytes], cues: Sequence[bytes]) -> bool:
         if sum(map(chunk.count, cues)) < _CROWDED:
             return False
-        # A frame's line names no process that the first line of its report does not.
+        # Lines of stack frames are left out, as they name no process that the first line of their
+        # report does not.
         telling = (line for line in chunk.split(b"\n") if b'File "' not in line)
         said = outlines.union(_WHO.findall(b"\n".join(set(telling))))
         if said <= self._seen:
@@ -158,7 +169,7 @@ class Sieve:
             self._before, at = line[-300:], at + len(line) + 1
 
     def _sample(self, chunk: bytes, at: int, end: int, *, before_a_cue: bool) -> Iterator[Sifted]:
-        """Of the lines from `at` to `end`, which are passed over."""
+        """Yields a sample of the lines between offsets `at` and `end`, which no reader wants."""
         starts, last = set(), end
         for _ in range(_CONTEXT if before_a_cue else 0):
             if last > at:
@@ -173,7 +184,7 @@ class Sieve:
                 yield Sifted(chunk[start:stop], number, b"", 0, sampled=True)
 
     def _cued(self, chunk: bytes, cues: Sequence[bytes]) -> dict[int, int]:
-        """By the start of each line that holds a cue, whose cues it holds."""
+        """Maps the offset of each line that holds a cue to the bits of the readers that want it."""
         found: dict[int, int] = {}
         for cue in cues:
             at, bits = chunk.find(cue), self._cues.bits.get(cue, 0)
@@ -186,7 +197,10 @@ class Sieve:
 
 
 def _any_of(texts: Iterable[bytes]) -> bytes:
-    """Grouped by first character, which `re` then scans for before it tries any of them."""
+    """A pattern that matches any of the texts.
+
+    They are grouped by first character, so that `re` scans for those before it tries any text.
+    """
     groups = itertools.groupby(sorted(texts), lambda text: text[:1])
     return b"|".join(
         b"%s(?:%s)" % (re.escape(first), b"|".join(re.escape(text[1:]) for text in group))

@@ -49,7 +49,7 @@ class Tests(Reader):
         self._current: FailedTest | None = None
         self._function: str | None = None
         self._reporting = self._captured = self._explained = False
-        self._session: int | None = None  # its first line
+        self._session: int | None = None  # the line at which the current pytest session began
 
     def read(self, line: Line) -> None:
         text = line.text
@@ -118,7 +118,10 @@ class Tests(Reader):
             self._function = None
 
     def _totals(self, text: str) -> None:
-        """Tests that pass may print tracebacks, or be slow enough for a timer's stacks."""
+        """Ends a session at its line of totals. If no test failed, its errors are made harmless.
+
+        Tests that pass may print tracebacks, or be slow enough for a timer to print their stacks.
+        """
         self.rest()
         if self._session is not None and "failed" not in text and "error" not in text:
             for sign in reversed(self.log.signs):

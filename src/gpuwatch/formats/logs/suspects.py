@@ -50,7 +50,7 @@ _ABRUPT = re.compile(r"^Terminated$|resource_tracker: There appear to be \d+ lea
 
 
 def is_calm(text: str) -> bool:
-    """By its own words, it is a warning or less, or tells of something that was dealt with."""
+    """Whether a line says that it is at most a warning, or that the problem was dealt with."""
     said = _LEVEL.search(text, 0, 160)
     return bool(_HARMLESS.search(text) or (said and not said[1]))
 

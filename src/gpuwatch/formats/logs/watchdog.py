@@ -40,7 +40,7 @@ class Watchdogs(Reader):
 
     def __init__(self, log: OpenLog) -> None:
         super().__init__(log)
-        self._latest: dict[tuple[Speaker, int | None], Watchdog] = {}  # by group rank
+        self._latest: dict[tuple[Speaker, int | None], Watchdog] = {}  # by speaker and group rank
         self._last_of: dict[Speaker, Watchdog] = {}
         self._stack: dict[Speaker, Watchdog] = {}
 
@@ -87,7 +87,7 @@ class Watchdogs(Reader):
             _in_group(sign, line.text)
 
     def _from_nccl2(self, line: Line, match: re.Match[str]) -> None:
-        """It names neither the operation nor its number."""
+        """Reads nccl2's report of a timeout or an error, which names no operation and no number."""
         number, group, waited, trigger, reason = match.groups()
         group_rank, is_default = int(number), group == "0"
         if trigger == "error":
@@ -106,7 +106,8 @@ class Watchdogs(Reader):
         if failed and sign and sign.seq == int(failed[1]):
             _in_group(sign, line.text)
         else:
-            # The work may have failed with an error, or a timeout elsewhere asks for a dump.
+            # These counters belong to no timeout that was seen. The work may have failed with an
+            # error, or a timeout on another rank may have asked this one for a dump.
             if failed and "Timeout at" in line.text:
                 said.seq = int(failed[1])
             said.form = "error" if failed and said.seq is None else "counters"

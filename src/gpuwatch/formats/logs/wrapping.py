@@ -4,12 +4,13 @@ import itertools
 import re
 from collections.abc import Sequence
 
-_TERMINALS = range(72, 241)  # their widths
-_MARGINS = (72, 76, 78, 80, 100, 120, 132)  # of programs that wrap at words
+_TERMINALS = range(72, 241)  # the widths that a terminal may have
+_MARGINS = (72, 76, 78, 80, 100, 120, 132)  # the usual widths of programs that wrap at words
 _LONGEST_WORD = 70
-_JUDGED = 1 << 16  # bytes
+_JUDGED = 1 << 16  # the bytes at the start of a block from which the width is judged
 _DIGITS = re.compile(r"\d+")
-# A rule, a table or a bar is as wide as its terminal too.
+# The end of a rule, a table's row or a progress bar. These fill the terminal's width without having
+# been wrapped.
 _WHOLE = re.compile(r"(?:[-=_*#+─━]{3}|[|│╮╯]|/s\]|%\])$")
 _BEGINS = re.compile(r'\[rank\d|Traceback \(| *File "|={5}')
 
@@ -25,7 +26,10 @@ class Unwrapper:
         self._at_words = False
 
     def joined(self, block: bytes) -> bytes:
-        """Empty lines take the place of those that are joined, so that line numbers stay true."""
+        """The block with its wrapped lines joined.
+
+        Empty lines take the place of those that are joined, so that line numbers stay true.
+        """
         if self._width is None:
             self._measure(block[:_JUDGED].decode(errors="replace").split("\n"))
         if not self._width:
@@ -68,5 +72,6 @@ class Unwrapper:
         )
         if not full or not after or not line or _WHOLE.search(line) or _BEGINS.match(after):
             return False
-        # Lines that a loop prints can all have one length, and they all begin alike.
+        # Lines that a loop prints can all be of full width without being wrapped. They begin alike,
+        # so lines that begin alike are not joined.
         return _DIGITS.sub("", after[:16])[:6] != _DIGITS.sub("", line[:16])[:6]

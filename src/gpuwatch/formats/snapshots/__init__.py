@@ -1,1 +1,1 @@
-"""gpuwatch's own files of one host's evidence."""
+"""Snapshots: gpuwatch's own files, each of which holds the evidence from one host."""

@@ -16,9 +16,13 @@ from gpuwatch.model.pace import Pace
 from gpuwatch.model.stacks import Frame, ProcessStack, ThreadStack
 
 T = TypeVar("T")
-NOW = 1e6  # when every snapshot is deemed taken; not 0, which would read as "never"
-_TAIL, _AROUND = 48, 24  # entries: the last, and those on each side of the first unfinished
-_DENSE, _SPARSE = 40, 30  # the last samples are all kept, and one in so many of the rest
+# The time at which every unpacked snapshot is taken to have been made; not 0, which would read as
+# "never".
+NOW = 1e6
+# How many entries are kept: the last _TAIL, and _AROUND on each side of the first unfinished entry.
+_TAIL, _AROUND = 48, 24
+# The last _DENSE activity samples are all kept, and one in _SPARSE of the earlier ones.
+_DENSE, _SPARSE = 40, 30
 
 
 class Packer:
@@ -161,7 +165,8 @@ def _worth_keeping(rank: RankState) -> list[Collective]:
     kept |= {index for index, entry in enumerate(entries) if id(entry) in needed}
     if (first := min(unfinished.values(), default=None)) is not None:
         kept |= set(range(max(0, first - _AROUND), min(len(entries), first + _AROUND)))
-    # The longest pauses say how slow the job's steps usually are.
+    # The entries around the two longest pauses are kept, as they show how slow the job's steps
+    # usually are.
     pauses = (i for i in range(1, len(entries)) if entries[i].id == entries[i - 1].id + 1)
     for index in heapq.nlargest(2, pauses, key=lambda i: entries[i].at - entries[i - 1].at):
         kept |= {index - 1, index}

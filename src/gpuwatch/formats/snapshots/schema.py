@@ -1,7 +1,7 @@
 """A host's evidence as a file. Users keep these, so a field may be added but never changed.
 
-Times are ages in seconds, so no two hosts' clocks need to agree. Frames, calls and groups stand
-once in a table, and are named elsewhere by their place in it.
+Times are ages in seconds, so no two hosts' clocks need to agree. Each frame, call and group is
+stored once in a table, and is referred to elsewhere by its index in that table.
 """
 
 from datetime import datetime
@@ -50,7 +50,8 @@ class CallShape(Struct, frozen=True, omit_defaults=True):
 
 class Group(Struct, frozen=True):
     name: str
-    runs: tuple[tuple[Index, Index, int], ...]  # its ranks in order: first, how many, and step
+    # Its ranks in order, as ranges of (first, count, step).
+    runs: tuple[tuple[Index, Index, int], ...]
 
 
 class Thread(Masked, frozen=True, omit_defaults=True, gc=False):
@@ -93,9 +94,11 @@ class Rank(Struct, frozen=True, omit_defaults=True):
     call: StackCall | None = None
     stacks: tuple[Process, ...] = ()  # with native frames: its own, and its children's
     rate: float | None = None
-    ended: tuple[Age, int | None] | None = None  # and its exit status, or minus the signal
+    # How long ago it ended, and its exit status or minus the signal.
+    ended: tuple[Age, int | None] | None = None
     transfers: dict[str, int] | None = None
-    ordinals: dict[Index, int] = {}  # of unfinished transfers, by their place in `entries`
+    # Each unfinished transfer's number on its connection, by its index in `entries`.
+    ordinals: dict[Index, int] = {}
     sees_completions: bool = True
     on_gpu: bool = False
     frozen: Age | None = None
@@ -106,7 +109,8 @@ class Rank(Struct, frozen=True, omit_defaults=True):
     traffic: int | None = None
     gpu_mode: tuple[GpuMode, Age] | None = None
     gpu_worked: Age | None = None
-    # It waits for requests. Only earlier releases wrote this; now its obstacles say so.
+    # The process waits for requests. Only earlier releases wrote this field, and
+    # `Obstacle.for_requests` now says the same.
     rests: bool = False
     communicators: tuple[Communicator, ...] = ()
     role: str | None = None
@@ -136,7 +140,7 @@ class JobPart(Masked, frozen=True, omit_defaults=True):
 class Snapshot(Struct, frozen=True, kw_only=True):
     gpuwatch_snapshot: int = VERSION  # first, as that is how such a file is recognised
     host: str
-    machine: str  # tells apart hosts that have one name
+    machine: str  # an id that tells apart hosts which have the same name
     time: datetime
     stall_after: Annotated[float, Meta(gt=0, le=1e9)]
     slurm_node: str | None = None
