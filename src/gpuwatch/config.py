@@ -1,4 +1,8 @@
-"""Settings: a flag, then the environment, then the user's file, the system's, and the defaults."""
+"""Settings, and the paths of gpuwatch's own files.
+
+A flag overrides the environment, which overrides the user's file, then the system's file, and then
+the defaults.
+"""
 
 import contextlib
 import difflib
@@ -135,7 +139,7 @@ def _url(value: object) -> str:
 
 
 def split_address(value: object) -> tuple[str, int]:
-    """With no host, it is loopback."""
+    """Splits PORT or HOST:PORT into a host and a port. The host defaults to loopback."""
     match = re.fullmatch(r"(?:(?:\[([\w:.%]+)\]|([\w.-]*)):)?(\d{1,5})", str(value), re.ASCII)
     if not match or not 0 < int(match[3]) < 65536:
         raise ValueError("expected PORT or HOST:PORT, such as 9835 or 0.0.0.0:9835")
@@ -238,7 +242,11 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
 
 
 def load(flags: Mapping[str, object] | None = None) -> Config:
-    """`flags` maps dotted keys to values that are already parsed; None leaves a key alone."""
+    """Reads the settings from the config files, the environment and `flags`.
+
+    `flags` maps dotted keys to values that are already parsed. A value of None leaves its key
+    alone.
+    """
     values: dict[str, Any] = {}
     origins: dict[str, object] = {}
     named = os.environ.get("GPUWATCH_CONFIG")
@@ -308,7 +316,8 @@ def _parse(key: str, value: object, origin: str) -> Any:
     try:
         return _PARSERS[key](value)
     except ValueError as error:
-        shown = "" if key.startswith("hooks.") else f" = {str(value)[:80]!r}"  # may be secret
+        # A hook's value may hold a secret, so it is not shown.
+        shown = "" if key.startswith("hooks.") else f" = {str(value)[:80]!r}"
         raise UserError(f"{origin}{shown}: {error}") from None
 
 
@@ -350,14 +359,15 @@ def _is_shared(path: Path) -> bool:
 
 
 def socket_paths() -> list[Path]:
-    """Where a daemon may be listening. The first is where this user's own would."""
+    """The paths at which a daemon may be listening. This user's own daemon uses the first."""
     if named := os.environ.get("GPUWATCH_SOCKET"):
         return [Path(named)]
     if os.environ.get("GPUWATCH_STATE_DIR"):
         return [state_directory() / "gpuwatch.sock"]
     if os.geteuid() == 0:
         return [SYSTEM_SOCKET]
-    # The runtime directory is the host's own, where a home may be shared by a whole cluster.
+    # The runtime directory is preferred because it is local to the host, whereas a home directory
+    # may be shared by a whole cluster.
     runtime = os.environ.get("XDG_RUNTIME_DIR")
     own = (
         Path(runtime, "gpuwatch.sock")
@@ -368,6 +378,9 @@ def socket_paths() -> list[Path]:
 
 
 def release_paths() -> list[Path]:
-    """Where `gpuwatch release` may have left its request. The first is where this user's would."""
+    """The paths at which `gpuwatch release` may have left its request.
+
+    A request by this user goes to the first.
+    """
     sockets = dict.fromkeys((*socket_paths(), SYSTEM_SOCKET))
     return [Path(f"{socket}.release") for socket in sockets]

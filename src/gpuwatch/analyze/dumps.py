@@ -21,7 +21,10 @@ _NO_RANK = "a dump does not hold its rank, so its file's name must end in it, as
 
 
 def read_jobs(inputs: Inputs, tell: Tell) -> list[DumpedJob]:
-    """Files that can't be used move to `inputs.rejected`."""
+    """Reads the dumps in `inputs`, and sorts them into jobs.
+
+    Files that can't be used are added to `inputs.rejected`.
+    """
     series: dict[tuple[str, str], DumpedJob] = defaultdict(DumpedJob)
     for file, result in zip(inputs.dumps, _rings(inputs.dumps, (), tell), strict=True):
         place = place_of(file.path)
@@ -63,7 +66,7 @@ def _claim_bad_files(inputs: Inputs, series: dict[tuple[str, str], DumpedJob]) -
 
 
 def _fetch_disagreements(job: DumpedJob, files: dict[str, DumpFile], tell: Tell) -> None:
-    """Where the digests differ on a call that is no longer at hand, read the files again for it."""
+    """Reads dumps again if the ranks disagree on a call whose entry the first pass did not keep."""
     wanted = disagreements(dump.ring for dump in job.dumps.values())
     lacking = [rank for rank, dump in job.dumps.items() if not _has(dump.ring, wanted)]
     again = _rings([files[job.dumps[rank].path] for rank in lacking], wanted, tell)
@@ -80,7 +83,7 @@ def _has(ring: Ring, wanted: Sequence[Call]) -> bool:
 def _rings(files: Sequence[DumpFile], wanted: Sequence[Call], tell: Tell) -> list[Ring | UserError]:
     results: dict[int, Ring | UserError] = {}
     for index, result in workers.isolated(functools.partial(_ring, wanted=wanted), files):
-        if isinstance(result, Ring):  # every rank lists the same large groups
+        if isinstance(result, Ring):  # every rank lists the same large groups, so share the text
             result = replace(result, members={n: sys.intern(t) for n, t in result.members.items()})
         results[index] = result
         tell("Reading dumps", f"{len(results)} of {len(files)}")
@@ -91,7 +94,8 @@ def _ring(file: DumpFile, wanted: Sequence[Call]) -> Ring:
     if (raw := file.data) is None:
         try:
             with open(file.path, "rb") as source:
-                plain = source.peek(1)[:1] == b"\x80"  # an uncompressed pickle needs no copying
+                # An uncompressed pickle can be read directly, with no extra copy.
+                plain = source.peek(1)[:1] == b"\x80"
                 small = os.fstat(source.fileno()).st_size <= MAX_DOCUMENT
                 raw = source.read() if plain and small else open_content(source).whole()
         except OSError as error:

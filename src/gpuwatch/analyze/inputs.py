@@ -23,7 +23,8 @@ from gpuwatch.model.text import plain
 
 MAX_FILES = 200_000
 STDIN = "standard input"
-# In a folder these are source, documents or data, which may quote a crash but report none.
+# Files with these suffixes are skipped when they are found in a folder. They are source, documents
+# or data, which may quote a crash but report none.
 _NOT_A_LOG = re.compile(
     r"\.(?:pyi?|ipynb|c|cc|cpp|cuh?|h|hpp|rs|go|js|sh|sbatch|md|rst|html|xml|ya?ml|toml|cfg|ini"
     r"|[ct]sv|diff|patch|json)(?:\.gz)?$",
@@ -31,24 +32,26 @@ _NOT_A_LOG = re.compile(
 )
 _RECORDS = re.compile(rb'\{[^\n]*"(?:log|MESSAGE|message|msg|event|textPayload)":[^\n]*\}\r?\n\{')
 _MAY_HOLD_LOGS = re.compile(r"\.(?:log|out|err|zip|tar|tgz|zst|lz4|7z)(?:[.-][\w.-]*)?$", re.I)
-_LINKED_FILES = 20_000  # the most that are read behind a link, which often leads to a data set
+# The most files that are read behind a symbolic link, as a link often leads to a data set.
+_LINKED_FILES = 20_000
 _NOT_SEARCHED = ("__pycache__", "site-packages", "node_modules")
 
-Tell = Callable[[str, str], None]  # a stage, and how far it has got
+Tell = Callable[[str, str], None]  # reports progress: it is given a stage, and how far that has got
 
 
 class DumpFile(NamedTuple):
     path: str
-    named: bool  # on the command line, as opposed to found in a folder
+    named: bool  # it was named on the command line, as opposed to found in a folder
     pickled: bool
     written_at: float | None
-    data: bytes | None  # of a pipe, which can't be opened again
+    data: bytes | None  # the content, if it came from a pipe, which can't be opened again
 
 
 class Rejected(NamedTuple):
     path: str
     reason: str
-    matters: bool  # it was named, or it is of a kind that is read
+    # Worth reporting: the user named the file, or it is of a kind that gpuwatch reads.
+    matters: bool
     empty: bool = False
     denied: bool = False
 
@@ -58,7 +61,8 @@ class Inputs:
     dumps: list[DumpFile] = field(default_factory=list)
     logs: list[OpenLog] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
-    reports: list[tuple[str, Report | Incident]] = field(default_factory=list)  # with their files
+    # Saved reports and incidents, each with the name of its file.
+    reports: list[tuple[str, Report | Incident]] = field(default_factory=list)
     rejected: list[Rejected] = field(default_factory=list)
 
 
@@ -114,7 +118,7 @@ def _passed_over(name: str, content: Content, *, named: bool) -> Rejected:
 
 
 def _report(raw: bytes) -> Report | Incident:
-    """What --json prints, or what a hook is given."""
+    """Decodes a saved Report, as --json prints it, or an Incident, as a hook is given it."""
     try:
         return msgspec.json.decode(raw, type=Incident if b'"key"' in raw[:40] else Report)
     except (msgspec.DecodeError, RecursionError) as error:
@@ -177,7 +181,7 @@ class _Meter:
 
 
 def _files(paths: Sequence[str], rejected: list[Rejected]) -> list[tuple[str, bool]]:
-    """Each file once, and whether it was named."""
+    """Every file under the paths, once each, with whether it was named on the command line."""
     found: dict[str, tuple[str, bool]] = {}
     for path in paths:
         if path == "-" or not os.path.isdir(path):
@@ -191,7 +195,10 @@ def _files(paths: Sequence[str], rejected: list[Rejected]) -> list[tuple[str, bo
 
 
 def _walk(folder: str, rejected: list[Rejected], seen: set[str]) -> Iterator[str]:
-    """Regular files only, as opening a FIFO or a device can block. `seen` has real paths."""
+    """Yields the regular files under a folder, and no FIFO or device, as opening those can block.
+
+    `seen` holds the real paths of the folders that have been walked already.
+    """
     pending, links = [folder], list[str]()
     while pending:
         if (real := os.path.realpath(current := pending.pop())) in seen:

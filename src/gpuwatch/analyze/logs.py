@@ -25,7 +25,8 @@ _NOT_RANKS = re.compile(
     r"|version|\.log|\d{4}|slurm(?:[-_]\d+)?)\W?_?$",
     re.I,
 )
-# Slurm's, with an array's task; PBS's; or any long number that is no date and no round figure.
+# A job's id in a file's name: Slurm's, with the index of an array's task; PBS's; or any long number
+# that is neither a date nor a round figure.
 _JOB_ID = re.compile(
     r"slurm[-_](\d+(?:_\d{1,5}(?!\d))?)|\.[oe](\d{3,}(?:[-.]\d+)?)$"
     r"|(?<![\d.])(?<!\d{8}[-_T])(?!20\d\d[01]\d[0-3]\d|\d+000(?!\d))(\d{5,}(?:_\d{1,5}(?![\d_]))?)"
@@ -89,7 +90,10 @@ def _key_of(log: Log) -> _Key:
 
 
 def _joined(by_name: Mapping[_Key, list[OpenLog]]) -> list[list[OpenLog]]:
-    """Joins files with unlike names into one job where one has the cause that another lacks."""
+    """Joins groups of files with unlike names into one job, if they look like parts of one.
+
+    That is done only if one group shows a failure but lacks its cause, which another may have.
+    """
     groups = list(by_name.values())
     if len({key.stem for key in by_name if key.is_an_id}) > 1:
         return groups
@@ -115,7 +119,7 @@ def _is_the_kernels(log: Log) -> bool:
 
 
 def _is_a_part(logs: Sequence[OpenLog]) -> bool:
-    """Whether the log looks like one part of a distributed job that failed."""
+    """Whether these logs look like one part of a distributed job that failed."""
     ranked = any(log.ranks_of or log.launched for log in logs)
     ranked |= any(sign.rank is not None for log in logs for sign in log.signs)
     failed = any(ends_a_process(sign) for log in logs for sign in log.signs)
@@ -150,7 +154,10 @@ def _first_ranks(logs: Sequence[Log]) -> set[int]:
 
 
 def _name(logs: Sequence[Log]) -> str | None:
-    """The job's name. Where each rank has a file of its own, it is that of their folder."""
+    """The name of the logs' folder, as the job's name, if ranks have files of their own.
+
+    Returns None otherwise, or if a log gives the job's name itself.
+    """
     if any(log.title for log in logs) or sum(log.owner is not None for log in logs) < 2:
         return None
     return folder_name(log.name for log in logs)

@@ -71,7 +71,7 @@ def analyze(paths: Sequence[str], settings: Config, tell: Tell = lambda *_: None
 
 
 def _doubt_sources(stories: Sequence[Told], *, alone: bool) -> list[Source]:
-    """The sources that keep the status from being OK.
+    """A failed Source for each unexplained error or unusable log, so that the status is not OK.
 
     A file that shows nothing counts only if no other file shows anything.
     """
@@ -111,7 +111,7 @@ def _logged_job(told: Told) -> Job:
 
 
 def _standing(report: Report) -> Sequence[Incident]:
-    """An incident from a saved Report.
+    """The incidents of a saved Report, with unacknowledged events reopened.
 
     A death still counts as a failure, although its incident was resolved when the job ended.
     """

@@ -1,4 +1,7 @@
-"""Works out which hosts' parts are one job. Better apart than wrongly compared."""
+"""Works out which hosts' parts are one job.
+
+When in doubt it keeps parts apart, which is better than comparing the ranks of unrelated jobs.
+"""
 
 import re
 from collections import defaultdict
@@ -45,7 +48,8 @@ def _meeting(job: JobPart) -> Hashable:
 
 
 def _origin(job: JobPart) -> Hashable:
-    # Unrelated hosts all have a loopback, so such an address alone joins nothing.
+    # Every host has the same loopback address, so parts that meet there must also share a name and
+    # a user to be joined.
     loopback = LOOPBACK.match(job.address or "127.")
     return job.address, job.slurm_job, (job.name, job.user) if loopback else None
 
@@ -57,7 +61,7 @@ def _fit(parts: Sequence[Part]) -> bool:
 
 
 def _without_doubles(parts: list[Part]) -> list[list[Part]]:
-    """Splits parts that both have the same rank number, since they must be different jobs."""
+    """Splits up parts that have a rank number in common, since they must be different jobs."""
     if _fit(parts):
         return [parts]
     by_command = _by(lambda job: (job.user, job.command), parts)
@@ -65,9 +69,9 @@ def _without_doubles(parts: list[Part]) -> list[list[Part]]:
 
 
 def _could_be_one(parts: Sequence[Part]) -> bool:
-    """Whether two rendezvous addresses may be the same.
+    """Whether the parts may be one job, although their rendezvous addresses differ.
 
-    Hosts may spell one as localhost, a short name, a full name or a number.
+    Hosts may spell one address as localhost, a short name, a full name or an IP address.
     """
     jobs = [part.job for part in parts]
     hosts = {(job.address or "").rpartition(":")[0] for job in jobs}

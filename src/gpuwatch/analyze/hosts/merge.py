@@ -28,13 +28,15 @@ from gpuwatch.model.stacks import ProcessStack
 from gpuwatch.model.text import digest
 from gpuwatch.system.kubernetes import host_name
 
-_ALL_STACKS = 64  # ranks. A larger job keeps its culprits' stacks, and one of each other kind.
+# A job of up to this many ranks keeps every rank's stacks. A larger job keeps its culprits' stacks,
+# and one example of each other distinct stack.
+_ALL_STACKS = 64
 
 
 class _Merged(NamedTuple):
     job: Job
     incident: Incident | None
-    gap: str | None  # what is missing
+    gap: str | None  # which of the job's ranks and hosts the snapshots lack, in words
 
 
 def merge(snapshots: Sequence[Snapshot], settings: Config) -> Report:
@@ -109,7 +111,8 @@ def _merge_job(
     verdict, early = diagnose_hosts(job, [number for number, _ in ranks], NOW, settings)
     gap = _missing(job, parts, snapshots)._replace(early_hosts=sorted(early))
     finding = with_pods(hang_finding(verdict, gap=gap), job) if verdict else None
-    # A trail of recent calls is keyed by pid, and pids are not unique across hosts.
+    # The trails of recent calls are dropped: they are keyed by pid, and pids are not unique across
+    # hosts.
     listed = replace(overview(job, None if early else finding, NOW, settings), recent=())
     pace = _pace(parts)
     listed = replace(listed, step_seconds=pace.step_seconds, pace=pace)
@@ -133,10 +136,10 @@ def _pace(parts: Sequence[joining.Part]) -> Pace:
 def _straggler(
     parts: Sequence[joining.Part], own: Sequence[Incident], warn_above: float
 ) -> list[Incident]:
-    """The job's straggler.
+    """The incident for the job's straggler, as a list of one or none.
 
-    A host can tell best which of its own ranks is late, but it takes all hosts together to show
-    that a whole host is.
+    The hosts' own incidents, in `own`, are preferred, as a host can tell best which of its ranks is
+    late. Only if there are none are all hosts compared, which can show that a whole host is late.
     """
     if own:
         return [max(own, key=lambda incident: incident.lost_share or 0)]
