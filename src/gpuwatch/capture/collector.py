@@ -1,4 +1,4 @@
-"""Takes a job's full stacks in the background, so that they join a later tick."""
+"""Takes a job's full stacks in the background, so that a later tick can report them."""
 
 import threading
 from collections.abc import Callable, Collection, Hashable
@@ -16,7 +16,10 @@ _MAX_CHILDREN = 64
 def job_stacks(
     job: JobState, tracer: Supervision | None, *, pause: bool
 ) -> tuple[ProcessStack, ...]:
-    """Every live rank, then their children. `tracer` is the supervisor that holds them, if any."""
+    """The stacks of every live rank, followed by those of the ranks' children.
+
+    `tracer` is the supervisor that is tracing these processes, if there is one.
+    """
     ranks = {rank.pid: rank for rank in job.processes if rank.death is None}
     children = {pid: rank for rank in ranks.values() for pid in rank.children if pid not in ranks}
     owners = ranks | dict(list(children.items())[:_MAX_CHILDREN])
@@ -41,7 +44,7 @@ class Collector:
     def get(
         self, key: Hashable, job: JobState, tracer: Supervision | None, *, pause: bool
     ) -> tuple[ProcessStack, ...] | None:
-        """None until they are ready. They are taken once for each key."""
+        """The job's stacks, or None until they are ready. They are taken once for each key."""
         if key not in self._taken:
             self._taken[key] = None
 

@@ -31,8 +31,8 @@ _FRAMEWORK = re.compile("libtorch|/jaxlib/")
 class Remains:
     death: Death
     image: images.Image | None = None
-    tid: int | None = None  # the thread that took the fatal signal, or left from a handler
-    earlier: ptrace.Fault | None = None  # a fault of that thread that went to a handler
+    tid: int | None = None  # the thread that took the fatal signal, or exited in a signal handler
+    earlier: ptrace.Fault | None = None  # that thread's last fault that went to a signal handler
 
     def with_frames(self, unwound: Unwound | None) -> Death:
         death = replace(self.death, capturing=False)
@@ -55,7 +55,10 @@ class Remains:
 
 
 def complete(batch: Sequence[Remains]) -> list[Death]:
-    """Unwinds their images. This is slow, so the processes have been let go by now."""
+    """Unwinds the images in the batch, and returns the deaths with their stacks.
+
+    Unwinding is slow, so it is done after the processes have been allowed to exit.
+    """
     taken = [remains.image for remains in batch if remains.image]
     unwound = iter(stacks.unwind(taken) if taken else ())
     return [remains.with_frames(next(unwound) if remains.image else None) for remains in batch]
@@ -70,7 +73,10 @@ def record(
     *,
     stack: bool,
 ) -> Remains:
-    """Call with the process stopped at its fatal signal or its exit."""
+    """Reads what a report needs from a dying process, and with `stack` copies its stacks too.
+
+    Call it while the process is stopped at its fatal signal or its exit.
+    """
     death = Death(
         pid,
         time.monotonic(),
@@ -95,7 +101,7 @@ def record(
             for entry in history.collectives[-_LAST_COLLECTIVES:]
         )
         at = address if code == -signal.SIGBUS else None
-        if earlier and earlier.signal == signal.SIGBUS:  # a handler had it first
+        if earlier and earlier.signal == signal.SIGBUS:  # the SIGBUS went to a handler first
             at = earlier.address
         remains.death = replace(
             death,
@@ -113,7 +119,11 @@ def record(
 
 
 def _left_at(target: Target) -> Frame | None:
-    """A script that ends has no frames left, and multiprocessing ends its workers in its own."""
+    """The line at which the process exited in the middle of a call, as os._exit does.
+
+    None for an ordinary exit: a script that ends has no frames left, and multiprocessing ends its
+    workers from a frame of the standard library.
+    """
     holder = next((thread for thread in target.python_threads() if thread.holds_gil), None)
     frames = [each.frame for each in holder.frames] if holder else []
     return user_frame(frames) if frames and not is_stdlib(frames[0].file or "") else None
@@ -126,14 +136,17 @@ def _file_at(target: Target, address: int) -> MappedFile | None:
     size = None
     with contextlib.suppress(OSError):
         mount = descriptors.mount_of(target.pid, mapping.path)
-        # A remote mount is left alone, as it may be what has failed.
+        # A file on a remote mount is not examined, as that mount may be what has failed.
         if mount and not mount.is_remote:
             size = os.stat(f"/proc/{target.pid}/root{mapping.path}").st_size
     return MappedFile(mapping.path, mapping.offset + address - mapping.start, size)
 
 
 def _freeze(pid: int) -> dict[int, str]:
-    """Stop every thread. The tracer's loop finds them stopped, and resumes them."""
+    """Stops every thread, and returns the threads' names by id.
+
+    The tracer's loop later finds the threads stopped, and resumes them.
+    """
     threads = images.threads_of(pid)
     for thread in threads:
         if thread.state != "t":
@@ -167,10 +180,14 @@ def _image(target: Target, names: dict[int, str], remains: Remains) -> images.Im
 
 
 def _stderr_file(pid: int) -> str | None:
-    """Only a regular file can be read back; a pipe's text goes through the relay."""
+    """The tail of the process's stderr, or None unless that is a regular file.
+
+    A pipe can't be read back, so its text is kept by the relay instead.
+    """
     path = f"/proc/{pid}/fd/2"
     try:
-        # The file that it shares with gpuwatch is read from where the command began.
+        # A file that is also gpuwatch's own stderr is skipped here. It is read elsewhere, from the
+        # offset at which the command began.
         if not os.path.isfile(path) or os.path.samefile(path, "/proc/self/fd/2"):
             return None
         with open(path, "rb") as file:

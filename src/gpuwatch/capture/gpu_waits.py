@@ -1,8 +1,9 @@
-"""Finds the ranks whose host is held in the GPU's driver. Such a host spins, and so looks busy.
+"""Finds the ranks whose lead thread is waiting inside the GPU's driver.
 
-The kernel does not show where a running thread is, and a job that may be healthy is not paused.
-So each word in its stack that points into the driver is tried as the start of a backtrace. Earlier
-calls have left such words too, but only a call in progress unwinds through all of the callers.
+Such a thread spins, and so looks busy. The kernel does not show where a running thread is, and
+gpuwatch does not pause a job that may be healthy. So each word in the thread's stack that points
+into the driver is tried as the start of a backtrace. Earlier calls have left such words too, but
+only a call in progress unwinds through all of the callers.
 """
 
 import contextlib
@@ -29,7 +30,8 @@ _DRIVER = re.compile(r"lib(cuda|cudart|amdhip64|hsa-runtime64)[.-]")
 _LIBC = re.compile(r"lib(c|pthread|stdc\+\+)[.-]|\[vdso")
 _NEVER_CALLS_DRIVER = re.compile(r"libtorch_cpu|(lib)?python|libc[.-]")
 
-# One line makes the same kind of call each time, so a job is looked at once for each such line.
+# A pid and its Python frames. A line makes the same kind of call each time, so a rank's native
+# stack is examined only once for each Python stack at which the rank stands still.
 _Key = tuple[int, tuple[Frame, ...]]
 
 
@@ -45,9 +47,11 @@ class GpuWaits:
         self._known: dict[_Key, bool | None] = {}
 
     def annotate(self, jobs: Sequence[JobState], began: float) -> list[JobState]:
-        """Sets `awaits_gpu`, which is None until a later tick for a place that is new.
+        """Returns the jobs with `awaits_gpu` set on each rank that has stayed at one line.
 
-        `began` is when these jobs began to be sampled. A rank with no sample since is left alone.
+        The first time that a rank is seen at a line, the value is None until a later tick. `began`
+        is when the sampling of these jobs began. A rank with no sample since then is left
+        unchanged.
         """
         pids = {rank.pid for job in jobs for rank in job.ranks}
         for key in list(self._known):
@@ -88,7 +92,7 @@ class GpuWaits:
 
 
 class _MovedError(Exception):
-    """The thread left the place while it was being looked at."""
+    """The thread's Python frames changed while its native stack was being copied."""
 
 
 def _key(rank: RankState) -> _Key:
@@ -102,7 +106,7 @@ def _is_held(rank: RankState, began: float) -> bool:
 
 
 def _look_at(rank: RankState) -> _Look | None:
-    """Whether the thread is inside the GPU's driver. None if nothing in its stack points there."""
+    """Copies the lead thread's stack for unwinding. None if nothing in it points to the driver."""
     with contextlib.suppress(OSError):
         target = Target(rank.pid, torch=False)
         tid, thread = rank.threads[0].tid or rank.pid, _lead(target, rank)
@@ -138,12 +142,15 @@ def _slots(stack: bytes, code: Sequence[procfs.Mapping]) -> Iterator[int]:
 def _guesses(
     target: Target, thread: PyThread, code: Sequence[procfs.Mapping]
 ) -> Iterator[images.ThreadImage]:
-    """The registers as they would be, were each such word a return address."""
+    """Yields a guessed thread image for each word in the stack that points into `code`.
+
+    Each image has the registers that the thread would have if that word were a return address.
+    """
     if (machine := ptrace.MACHINE) is None:
         return
     main = thread.tid == target.pid
     top = (procfs.stat(target.pid).stack_start if main else thread.pthread) + 0xFFF & ~0xFFF
-    # The lower end of a stack may not be mapped yet.
+    # The lower end of a stack may not be mapped yet, so ever smaller reads are tried.
     sizes = (_STACK >> halvings for halvings in range(6))
     stack = next(filter(None, (target.memory.read_some(top - size, size) for size in sizes)), b"")
     bottom = top - len(stack)
@@ -168,7 +175,8 @@ def _is_in_driver(chain: Sequence[Frame], look: _Look) -> bool:
         0 < evaluations <= sum(frame.entry for frame in look.thread.frames)
         and all(frame.library for frame in callers)
         and any(_is_in(_LIBC, frame.library) for frame in callers[-2:])
-        # A stale return address on the stack can happen to unwind into the current frames.
+        # A stale return address on the stack can happen to unwind into the current frames, so
+        # callers that never use the driver are rejected.
         and not _is_in(_NEVER_CALLS_DRIVER, callers[0].library)
         and not any("wrapper_CPU" in name for name in names)
     )

@@ -1,4 +1,4 @@
-"""A copy of what unwinding needs, so that the process can be let go before it starts."""
+"""Copies a process's registers and stacks, so that it need not stay stopped for the unwinding."""
 
 import bisect
 import contextlib
@@ -17,7 +17,8 @@ from gpuwatch.system.memory import Memory
 
 _SHALLOW, _DEEP = 1 << 16, 1 << 19  # bytes of stack; threads that run Python nest deeply
 _MAX_THREADS = 4096
-_CROWD, _ALIKE = 64, 4  # in a process with over 64 threads, only 4 of those at one place are copied
+# In a process with over 64 threads, only 4 of the threads that wait at the same point are copied.
+_CROWD, _ALIKE = 64, 4
 _NO_STOP = contextlib.nullcontext(None)
 
 Stopper = Callable[[int], contextlib.AbstractContextManager[ptrace.Registers | None]]
@@ -60,7 +61,11 @@ def threads_of(pid: int) -> list[procfs.Stat]:
 
 
 def may_interrupt(pid: int, thread: procfs.Stat) -> bool:
-    """A ptrace stop makes epoll_wait and some socket calls fail with EINTR, so those are spared."""
+    """Whether the thread can be stopped without harm.
+
+    A ptrace stop makes epoll_wait and some socket calls fail with EINTR, so a thread that is in
+    such a call is not stopped.
+    """
     if ptrace.MACHINE is None or thread.state == "D":
         return False
     blocked = procfs.syscall(pid, thread.pid)
@@ -68,7 +73,10 @@ def may_interrupt(pid: int, thread: procfs.Stat) -> bool:
 
 
 def resting_registers(pid: int, tid: int) -> ptrace.Registers | None:
-    """The kernel shows a blocked thread's stack pointer and pc, which is often enough."""
+    """A blocked thread's stack pointer and pc, read without stopping it. None if it is running.
+
+    The kernel shows only these two registers, which is often enough for unwinding.
+    """
     blocked = procfs.syscall(pid, tid)
     if blocked is None or ptrace.MACHINE is None:
         return None
@@ -76,7 +84,10 @@ def resting_registers(pid: int, tid: int) -> ptrace.Registers | None:
 
 
 class Regions:
-    """Where a process's usable mappings end. A read would run on from one stack into the next."""
+    """The end addresses of a process's writable mappings.
+
+    They bound the copy of a stack, which would otherwise run on into the next thread's stack.
+    """
 
     def __init__(self, pid: int) -> None:
         self._ends = procfs.region_ends(pid)
@@ -93,12 +104,17 @@ def copy_thread(
     deep: bool,
     regions: Regions | None = None,
 ) -> ThreadImage:
-    """More than one set of registers is for a signal handler that runs on another stack."""
+    """Copies a thread's stack, from the stack pointer in each set of registers upwards.
+
+    The first set is the current one. A second is given when a signal handler may be running on a
+    stack of its own, so that the stack it interrupted is copied too.
+    """
     assert ptrace.MACHINE is not None
     pieces = []
     for state in registers:
         pointer = state.values[ptrace.MACHINE.sp]
-        for _ in range(256):  # after an overflow the pointer is below the stack
+        # After a stack overflow the pointer is below the stack, so higher pages are tried in turn.
+        for _ in range(256):
             reach = regions.above(pointer) if regions else _DEEP
             if data := memory.read_some(pointer, min(reach, _DEEP if deep else _SHALLOW)):
                 pieces.append((pointer, data))
@@ -135,7 +151,10 @@ def _modules(maps: Iterable[procfs.Mapping]) -> Iterator[Module]:
 
 
 def take(target: Target, stop: Stopper | None) -> Image:
-    """Copy a live process, one thread at a time. `stop` gives a thread's full registers."""
+    """Copies a live process, one thread at a time.
+
+    `stop` pauses a thread and gives its full registers. Without it, no thread is paused.
+    """
     pid = target.pid
     python = target.python_threads()
     deep = {pid, *(thread.tid for thread in python)}
@@ -162,7 +181,11 @@ def take(target: Target, stop: Stopper | None) -> Image:
 def _distinct(
     pid: int, threads: list[procfs.Stat], python: list[PyThread], regions: Regions
 ) -> list[procfs.Stat]:
-    """A pool's idle threads are at one instruction and depth, with the same Python frames."""
+    """The threads to copy, with only a few from each set of threads that look alike.
+
+    Threads look alike if they are blocked at the same instruction and stack depth with the same
+    Python frames, as a pool's idle threads are.
+    """
     frames = {thread.tid: tuple(each.frame for each in thread.frames) for thread in python}
     seen: Counter[object] = Counter()
     kept = []

@@ -33,7 +33,10 @@ def load() -> ctypes.CDLL:
 def unwind(
     dw: ctypes.CDLL, image: NativeImage, open_module: Callable[[str], int]
 ) -> dict[int, list[int]]:
-    """Each thread's code addresses, innermost first. A return address is moved into its call."""
+    """Each thread's code addresses, innermost first.
+
+    A return address is reduced by 1, so that it lies within the call instruction.
+    """
     current: ThreadImage | None = None
     addresses: list[int] = []
 

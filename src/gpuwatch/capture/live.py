@@ -22,7 +22,10 @@ _READ_DEADLINE = 3.0
 
 @contextlib.contextmanager
 def _seized(tid: int) -> Iterator[ptrace.Registers | None]:
-    """SEIZE sends no SIGSTOP, so if gpuwatch dies here the kernel lets the thread run on."""
+    """Stops a thread for the length of the block, and yields its registers, or None on failure.
+
+    SEIZE sends no SIGSTOP, so if gpuwatch dies here the kernel lets the thread run on.
+    """
     if not ptrace.request(ptrace.SEIZE, tid):
         yield None
         return
@@ -36,7 +39,7 @@ def _seized(tid: int) -> Iterator[ptrace.Registers | None]:
 
 
 def take_stacks(pids: Sequence[int], *, pause: bool = True) -> list[ProcessStack]:
-    """One stack per process, in order. What could not be read is in its note."""
+    """One stack per process, in order. A stack's `note` says what could not be read."""
 
     def image_of(pid: int) -> tuple[Target, images.Image]:
         target = Target(pid, torch=False)
@@ -55,7 +58,11 @@ def take_stacks(pids: Sequence[int], *, pause: bool = True) -> list[ProcessStack
 def _on_own_thread(
     take: Callable[[int], tuple[Target, images.Image]], pid: int
 ) -> tuple[Target, images.Image] | str:
-    """When the thread ends, the kernel releases any thread that it failed to detach from."""
+    """Runs `take` on a new thread, with a deadline. Returns its result, or why it failed.
+
+    When that thread ends, the kernel releases any of the job's threads that it failed to detach
+    from.
+    """
     results: list[tuple[Target, images.Image] | str] = []
 
     def run() -> None:
@@ -73,7 +80,10 @@ def _on_own_thread(
 
 
 def _with_py_spy(stack: ProcessStack, target: Target) -> ProcessStack:
-    """Python frames for an interpreter that has no layout here, after the native ones."""
+    """Adds Python frames from py-spy, for an interpreter whose layout gpuwatch does not know.
+
+    They are listed as separate threads, ahead of the native stacks.
+    """
     program = os.path.join(sysconfig.get_path("scripts"), "py-spy")
     command = [program, "dump", "--json", "--nonblocking", "--full-filenames", f"--pid={stack.pid}"]
     try:

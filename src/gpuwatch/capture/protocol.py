@@ -14,10 +14,10 @@ class Launch(msgspec.Struct, tag=True):
     command: list[bytes]
     environment: dict[bytes, bytes]
     trace: bool = True
-    owned: bool = False  # the tree is gpuwatch's own, and must not outlive it
-    unprivileged: bool = False  # it gets none of gpuwatch's capabilities
+    owned: bool = False  # the processes are gpuwatch's own, and must not outlive gpuwatch
+    unprivileged: bool = False  # the command gets none of gpuwatch's capabilities
     scratch: str | None = None  # a directory to remove at the end
-    stderr_copy: int | None = None  # a descriptor for the relay to keep the tail in
+    stderr_copy: int | None = None  # a descriptor of the file where the relay keeps stderr's tail
 
 
 class Attach(msgspec.Struct, tag=True):
@@ -31,7 +31,7 @@ class Forward(msgspec.Struct, tag=True):
 
 
 class Condemn(msgspec.Struct, tag=True):
-    """This tree is about to be killed on purpose, so its deaths are of no interest."""
+    """This process and its descendants are about to be killed on purpose: ignore their deaths."""
 
     pid: int
 
@@ -41,7 +41,10 @@ class End(msgspec.Struct, tag=True):
 
 
 class Ask(msgspec.Struct, tag=True):
-    """Answered with these tracees' stacks, after every death so far has been sent."""
+    """Asks for the stacks of these traced processes.
+
+    The `Answer` is sent after every death that has been recorded so far.
+    """
 
     pids: list[int]
     serial: int
@@ -67,7 +70,7 @@ class Exited(msgspec.Struct, tag=True):
 
 class Answer(msgspec.Struct, tag=True):
     stacks: list[ProcessStack]
-    serial: int  # that of the question
+    serial: int  # the serial of the `Ask` that this answers
 
 
 Message = (
@@ -78,7 +81,7 @@ Message = (
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self._lock = threading.RLock()  # signal handlers send too
+        self._lock = threading.RLock()  # re-entrant, because signal handlers send messages too
         self._decoder = msgspec.msgpack.Decoder(Message)
 
     def send(self, message: Message) -> bool:
@@ -91,7 +94,7 @@ class Channel:
         return True
 
     def receive(self) -> Message | None:
-        """None once the other side is gone."""
+        """Waits for the next message. None once the other side is gone."""
         try:
             (size,) = struct.unpack("<I", self._exactly(4))
             message: Message = self._decoder.decode(self._exactly(size))

@@ -24,10 +24,10 @@ _libc.ptrace.restype = ctypes.c_long
 
 class Machine(NamedTuple):
     dwarf_order: tuple[int, ...]  # for each DWARF register, its index in the kernel's set
-    pc: int  # its index in the kernel's set
-    sp: int  # its DWARF number
-    fp: int  # the same for the frame pointer
-    restartable: frozenset[int]  # waits that resume unharmed after a ptrace stop
+    pc: int  # the program counter's index in the kernel's set
+    sp: int  # the stack pointer's DWARF number
+    fp: int  # the frame pointer's DWARF number
+    restartable: frozenset[int]  # blocking system calls that resume unharmed after a ptrace stop
 
 
 MACHINES = {
@@ -90,7 +90,8 @@ def fault(tid: int, number: int) -> Fault:
     info = ctypes.create_string_buffer(128)
     request(GETSIGINFO, tid, 0, ctypes.addressof(info))
     code, address = struct.unpack_from("<8xi4xQ", info.raw)
-    # Only the kernel's own codes come with an address; for the rest this field is the sender.
+    # Only a signal that the kernel raised has a fault address. For any other signal, the same field
+    # identifies the sender.
     return Fault(number, address if 0 < code < 128 else None, registers(tid))
 
 

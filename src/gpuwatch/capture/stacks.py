@@ -21,11 +21,14 @@ class Origin(NamedTuple):
     """The thread that faulted, and where."""
 
     tid: int
-    pc: int | None = None  # of a fault that a signal handler saw first
+    pc: int | None = None  # where the fault happened, if it went to a signal handler first
 
 
 def unwind(images: Sequence[Image]) -> list[Unwound]:
-    """Closes the images. If unwinding fails, each gets a note and no native frames."""
+    """Unwinds the images in a helper process, and closes them.
+
+    If unwinding fails, each image gets a note and no native frames.
+    """
     try:
         done = subprocess.run(
             helper_command("gpuwatch.capture.unwinder"),
@@ -72,7 +75,11 @@ def process_stack(image: Image, unwound: Unwound, origin: Origin | None = None) 
 def merge(
     native: Sequence[Frame], python: Sequence[PyFrame], interpreter: str | None
 ) -> tuple[Frame, ...]:
-    """Each native frame of the evaluation loop stands for a run of Python frames."""
+    """Merges a thread's native and Python frames into one stack, innermost first.
+
+    Each native frame of the evaluation loop is replaced by the Python frames that it was running.
+    `interpreter` is the path of the library that holds CPython.
+    """
     runs: list[list[Frame]] = [[]]
     for entry in python:
         runs[-1].append(entry.frame)
@@ -86,8 +93,10 @@ def merge(
             merged += runs.pop(0) if runs else ()
             last_python = len(merged)
         elif not (internal and last_python is not None) and kept < _MAX_NATIVE:
-            merged.append(frame)  # the interpreter's frames matter only at the innermost end
+            # CPython's own native frames are kept only where they are deeper than any Python frame.
+            merged.append(frame)
             kept += 1
     at = len(merged) if last_python is None else last_python
-    merged[at:at] = [frame for run in runs for frame in run]  # unwinding stopped short of these
+    # Add the Python frames that native unwinding did not reach.
+    merged[at:at] = [frame for run in runs for frame in run]
     return tuple(merged)

@@ -31,12 +31,15 @@ def is_file(fd: int) -> bool:
 
 
 class Relay:
-    """Forks the relay. `writer` is what the job should get in place of each of `replaces`."""
+    """Forks the relay process, which passes the job's stderr on and keeps its tail in `copy`.
+
+    The job should be given `writer` in place of each descriptor in `replaces`.
+    """
 
     def __init__(self, copy: int) -> None:
         terminal = os.isatty(2)
         reader, self.writer = _terminal_like(2) if terminal else os.pipe()
-        # With 2>&1 both streams must go one way, or their lines would change order.
+        # With 2>&1 both streams must go through the relay, or their lines would change order.
         shared = not terminal and os.path.sameopenfile(1, 2)
         self.replaces = (1, 2) if shared else (2,)
         self._control, theirs = socket.socketpair()
@@ -48,7 +51,8 @@ class Relay:
                 for low, high in zip((-1, *kept), (*kept, 1 << 20), strict=True):
                     if low + 1 < high:
                         os.closerange(low + 1, high)
-                with contextlib.suppress(OSError):  # a terminal's end, or nobody reads any more
+                # An error means that the terminal has closed, or that stderr has no reader left.
+                with contextlib.suppress(OSError):
                     _relay(reader, copy, theirs.fileno())
                 theirs.send(_FINISHED)
             finally:
@@ -73,7 +77,10 @@ class Relay:
 
 
 def _is_copying(spare: int) -> bool:
-    """Once it has passed everything on, it ends or waits for more to read."""
+    """Whether the spare `cat` is still passing output on.
+
+    Once it has passed everything on, it either ends or blocks waiting for more to read.
+    """
     with contextlib.suppress(OSError):
         for pid in (spare, *procfs.descendants(spare)):
             call = procfs.syscall(pid, pid)
@@ -84,11 +91,11 @@ def _is_copying(spare: int) -> bool:
 
 
 def _stand_by(reader: int) -> tuple[int, int | None]:
-    """Starts a `cat` that takes over the job's stderr if the relay dies.
+    """Starts a spare `cat` that takes over the job's stderr if the relay dies.
 
-    The relay holds the returned descriptor, and its closing wakes the `cat`. With no reader, the
-    job's next write would kill the job. The `cat` is no Python and has no "gpuwatch" in its command
-    line, so `pkill` leaves it alone.
+    Without a reader, the job's next write would kill the job. Returns a descriptor for the relay to
+    hold, whose closing wakes the spare, and the spare's pid. The spare is not a Python process and
+    has no "gpuwatch" in its command line, so a `pkill` of either name leaves it alone.
     """
     waits, alive = os.pipe()
     ignored = " ".join(map(str, map(int, FOR_THE_JOB)))
@@ -123,7 +130,8 @@ def _relay(reader: int, copy: int, control: int) -> None:
             if not _asked(control):
                 watched.remove(control)
                 continue
-            for _ in range(1024):  # bounded, as something that the job left behind may write on
+            # The loop is bounded, as a process that the job left behind may keep writing.
+            for _ in range(1024):
                 if not select.select([reader], [], [], 0)[0] or not _pass_on(reader, copy):
                     break
             with contextlib.suppress(OSError):
@@ -133,7 +141,10 @@ def _relay(reader: int, copy: int, control: int) -> None:
 
 
 def _asked(control: int) -> bool:
-    """False once the supervisor has gone. If it went mid-request, that shows as an error."""
+    """Reads one request to flush. False once the supervisor has gone.
+
+    If the supervisor went in the middle of a request, the read fails instead of returning nothing.
+    """
     try:
         return bool(os.read(control, 1))
     except OSError:
@@ -141,7 +152,10 @@ def _asked(control: int) -> bool:
 
 
 def _pass_on(reader: int, copy: int) -> bool:
-    """Takes no more than stderr can accept at once, so that being killed loses next to nothing."""
+    """Copies one chunk of the job's output to stderr and to `copy`. False at the end of it.
+
+    It reads no more than stderr can accept at once, so that little is lost if the relay is killed.
+    """
     select.select([], [2], [])
     data = os.read(reader, select.PIPE_BUF)
     with contextlib.suppress(OSError):  # losing gpuwatch's copy must not interrupt the job's output
@@ -160,5 +174,6 @@ def _pass_on(reader: int, copy: int) -> bool:
         except BrokenPipeError:
             raise  # the job then gets SIGPIPE, as it would without gpuwatch
         except OSError:
-            break  # without gpuwatch, the job's write would fail and the job would go on
+            # Drop the data. Without gpuwatch, the job's write would fail and the job would go on.
+            break
     return bool(data)

@@ -21,7 +21,11 @@ _ANSWER_DEADLINE = 60.0
 
 
 class Supervision:
-    """The callbacks run on a thread of this object. `popen` sets the supervisor's descriptors."""
+    """Starts a supervisor process, sends it requests and receives its reports.
+
+    The callbacks run on this object's reader thread. `popen` is passed to subprocess.Popen, to set
+    the supervisor's descriptors.
+    """
 
     def __init__(
         self,
@@ -49,7 +53,7 @@ class Supervision:
 
     @property
     def tracing(self) -> bool:
-        """Whether more records of deaths can come."""
+        """Whether the supervisor is still tracing, and so may report more deaths."""
         return self.traced and self._reader.is_alive()
 
     def launch(
@@ -75,11 +79,11 @@ class Supervision:
         self._channel.send(protocol.End())
 
     def stacks(self, pids: Sequence[int]) -> list[ProcessStack]:
-        """Stacks of tracees. On return, every death so far has been delivered."""
+        """The stacks of traced processes. On return, every death so far has gone to `on_death`."""
         with self._asking, contextlib.suppress(queue.Empty):
             self._serial += 1
             asked = self._channel.send(protocol.Ask(list(pids), self._serial))
-            # The answer to a question that was given up on may still come first.
+            # A late answer to an earlier request, which timed out, may arrive first.
             while asked and (reply := self._replies.get(timeout=_ANSWER_DEADLINE)) is not None:
                 if isinstance(reply, protocol.Answer) and reply.serial == self._serial:
                     return reply.stacks

@@ -24,7 +24,7 @@ from gpuwatch.model.jobs import Death
 from gpuwatch.system import privileges, procfs
 from gpuwatch.system.helpers import FOR_THE_JOB
 
-# These are meant for the job, which shares our process group.
+# The supervisor blocks these signals. They are meant for the job, which shares its process group.
 _BLOCKED = {*FOR_THE_JOB, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
 _AT_ONCE = 32  # the most deaths that one unwinder process is given
 
@@ -36,7 +36,7 @@ class Supervisor:
         self._launch: protocol.Launch | None = None
         self._root: int | None = None
         self._root_recorded = False
-        self._group_signals: dict[int, float] = {}  # when each last reached the whole group
+        self._group_signals: dict[int, float] = {}  # when each signal last reached the whole group
         self._relay: Relay | None = None
         self._slow: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._unfinished: queue.SimpleQueue[dying.Remains] = queue.SimpleQueue()
@@ -46,7 +46,7 @@ class Supervisor:
         first = self._channel.receive()
         try:
             if isinstance(first, protocol.Launch):
-                self._start(first)  # forks, so it comes before any thread
+                self._start(first)  # this forks, so it must come before any thread is started
             elif first is not None:
                 self._obey(first)
             threading.Thread(target=self._work, daemon=True).start()
@@ -69,12 +69,12 @@ class Supervisor:
                 if fd == wakeups:
                     os.read(wakeups, 4096)
                 elif (message := self._channel.receive()) is None:
-                    return  # leaving detaches every tracee
+                    return  # gpuwatch has gone, and exiting detaches every tracee
                 else:
                     self._obey(message)
 
     def _work(self) -> None:
-        """Unwinding and sending can take a while, and no tracee may wait for them."""
+        """Runs the queued unwinding and sending, which are slow and must not hold up a tracee."""
         while True:
             self._slow.get()()
 
@@ -129,7 +129,7 @@ class Supervisor:
         try:
             os.execvpe(command[0], command, environment)
         except OSError as error:
-            # A shell runs a script that has no first line to name its interpreter.
+            # Do as a shell does, and run a script that has no #! line with /bin/sh.
             script = shutil.which(command[0]) if error.errno == errno.ENOEXEC else None
             if script is None or b"\0" in procfs.read(os.fsdecode(script), 80):
                 raise
@@ -159,10 +159,12 @@ class Supervisor:
                 self._slow.put(answer)
 
     def _forward(self, number: int) -> None:
-        # A scheduler signals a job's processes one by one, so ours may be on its way.
+        # The signal is not forwarded if the supervisor got it too, since the job then has it
+        # already. A scheduler signals a job's processes one by one, so wait briefly for ours.
         if signal.sigtimedwait([number], 0.02) is not None:
             self._group_signals[number] = time.monotonic()
-        # The kernel merges two signals that come in quick succession into one.
+        # The kernel merges two signals that come in quick succession into one, so a signal that
+        # reached the group a moment ago counts for this request too.
         since = time.monotonic() - self._group_signals.get(number, float("-inf"))
         if since > 0.25 and self._root is not None:
             os.kill(self._root, number)
@@ -170,8 +172,8 @@ class Supervisor:
     def _died(self, remains: dying.Remains) -> None:
         self._root_recorded |= remains.death.pid == self._root
         if remains.death.capturing:
-            # The death is sent at once, so that the other ranks are read before their launcher ends
-            # them.
+            # The death is sent at once, before its stack is unwound, so that the other ranks are
+            # read before their launcher ends them.
             self._channel.send(protocol.Died(remains.death))
 
         self._unfinished.put(remains)

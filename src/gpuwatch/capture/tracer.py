@@ -15,7 +15,10 @@ _STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
 class Tracer:
-    """Every method must be called on one thread: ptrace ties a tracee to its tracing thread."""
+    """Handles the ptrace events of traced processes, and reports their deaths, exits and stops.
+
+    Every method must be called on one thread: ptrace ties a tracee to its tracing thread.
+    """
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class Tracer:
 
     def _resume(self, tid: int, number: int, event: int) -> None:
         if event == ptrace.EVENT_STOP and number in _STOP_SIGNALS:
-            ptrace.request(ptrace.LISTEN, tid)  # it stays stopped until SIGCONT, as it would
+            ptrace.request(ptrace.LISTEN, tid)  # it stays stopped until SIGCONT, as if untraced
             self._on_stop(tid, number)
             return
         try:
@@ -75,7 +78,7 @@ class Tracer:
             elif not event and number in CRASH_SIGNALS:
                 self._signalled(tid, number)
         except OSError:
-            pass  # it was killed meanwhile
+            pass  # the process was killed meanwhile
         finally:
             ptrace.request(ptrace.CONT, tid, 0, 0 if event else number)
 
@@ -83,8 +86,9 @@ class Tracer:
         status = procfs.fields(f"/proc/{tid}/status")
         fault = ptrace.fault(tid, number)
         if (int(status["SigCgt"], 16) | int(status["SigIgn"], 16)) >> (number - 1) & 1:
-            # The program's own handler decides. Handlers chain by raising the signal again, so
-            # such a repeat does not replace the real fault.
+            # The program handles or ignores this signal, so it may survive, and the fault is only
+            # remembered. Handlers chain by raising the signal again. Such a repeat has no address,
+            # and does not replace the real fault.
             if fault.address is not None or tid not in self._handled:
                 self._handled[tid] = fault
         else:
@@ -99,7 +103,8 @@ class Tracer:
             if self.condemned.isdisjoint((pid, *procfs.ancestors(pid))):
                 self._record(pid, code, None, None, stack=True)
         elif -code in CRASH_SIGNALS:
-            # The handler was removed, by another thread's fault, just after we passed this one on.
+            # The process is dying of a signal that had a handler when we passed it on. Another
+            # thread's fault removed the handler just afterwards.
             threads = (t for t in (tid, *procfs.tids(pid)) if t in self._handled)
             suspect = next((t for t in threads if self._handled[t].signal == -code), None)
             self._record(pid, code, suspect, None, stack=True)
@@ -117,7 +122,7 @@ class Tracer:
             self._on_death(dying.record(pid, code, tid, address, earlier, stack=stack))
 
     def image(self, pid: int) -> images.Image:
-        """Copy a live tracee, which nobody else can stop."""
+        """Copies the stacks of a live traced process, which only its tracer can pause."""
         return images.take(Target(pid, torch=False), self._interrupted)
 
     @contextlib.contextmanager

@@ -30,7 +30,7 @@ class Unwound(msgspec.Struct):
 
 
 def _open(root: int, path: str) -> int:
-    if path == "[vdso]":  # the same in every process
+    if path == "[vdso]":  # the vDSO is the same in every process, so ours is copied
         own = next(m for m in procfs.mappings(os.getpid()) if m.path == path)
         fd = os.memfd_create("vdso")
         os.write(fd, ctypes.string_at(own.start, own.end - own.start))
@@ -61,7 +61,7 @@ def _demangle(name: str) -> str:
 
 
 def _version(root: int, path: str) -> str | None:
-    """The version of the Python package that holds the library, or else that in its name."""
+    """The version of the Python package that holds the library, or else that in the file's name."""
     if match := re.match(r"(.*/(?:site|dist)-packages)/(nvidia/\w+|\w+)", path):
         wanted = re.escape(match[2].replace("/", "_"))
         try:
