@@ -1,8 +1,8 @@
 """Deadlines for reads that the kernel can block.
 
-Reading a process's memory, maps or command line waits for its memory lock, which a thread stuck
-in a GPU driver can hold for ever. Such a read can't be cancelled, so it is left behind on its
-thread, and its subject is not asked again until it returns.
+Reading a process's memory, maps or command line waits for its memory lock, which a thread stuck in
+a GPU driver can hold for ever. Such a read can't be cancelled, so it is left behind on its thread,
+and no other read with the same key is started until it returns.
 """
 
 import functools
@@ -25,7 +25,10 @@ os.register_at_fork(after_in_child=_spare.clear)
 
 
 def _start(work: Callable[[], None]) -> None:
-    """On a spare thread if there is one, as starting a thread costs more than most reads do."""
+    """Runs `work` in the background, on a spare thread if there is one.
+
+    Threads are reused because starting one costs more than most reads do.
+    """
     try:
         _spare.pop().put(work)
     except IndexError:
@@ -42,7 +45,7 @@ def _serve(first: list[Callable[[], None]]) -> None:
         except Empty:
             try:
                 return _spare.remove(inbox)
-            except ValueError:  # it has just been taken
+            except ValueError:  # `_start` has just claimed this thread, so work is on its way
                 inbox.get()()
 
 
@@ -54,7 +57,7 @@ class Guard(Generic[K]):
 
     @property
     def stuck(self) -> set[K]:
-        """Those that have been going for longer than a busy machine explains."""
+        """The keys of the reads that have run for longer than a busy machine would explain."""
         with self._changed:
             return {key for key, at in self._began.items() if time.monotonic() - at > self._stuck}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuwatch.system import procfs
 
-_MAX_DESCRIPTORS = 4096  # of one process
+_MAX_DESCRIPTORS = 4096  # the most that are listed for one process
 
 
 class Descriptor(NamedTuple):
@@ -34,7 +34,7 @@ def descriptor(pid: int, fd: int) -> Descriptor:
 
 
 def descriptors(pid: int) -> Iterator[Descriptor]:
-    """Nothing, if the process is gone or off limits."""
+    """A process's open descriptors. Yields nothing if the process is gone or may not be read."""
     with contextlib.suppress(OSError):
         for name in os.listdir(f"/proc/{pid}/fd")[:_MAX_DESCRIPTORS]:
             with contextlib.suppress(OSError):
@@ -42,19 +42,24 @@ def descriptors(pid: int) -> Iterator[Descriptor]:
 
 
 def openers(link: str, pids: Iterable[int]) -> Iterator[Descriptor]:
-    """By name, because a stat of every open file would hang on any dead mount."""
+    """The descriptors of these processes that lead to `link`.
+
+    They are matched by name, because a stat of every open file would hang on any dead mount.
+    """
     return (each for pid in pids for each in descriptors(pid) if each.link == link)
 
 
 class Lock(NamedTuple):
-    pid: int  # that took it. It may have ended, and -1 stands for an open file.
+    # The process that took the lock, which may have ended since. It is -1 for a lock that belongs
+    # to an open file description rather than to a process.
+    pid: int
     inode: int
     start: int
     exclusive: bool
 
 
 def locks() -> list[Lock]:
-    """Those that are held, on any file."""
+    """The file locks that are currently held, on any file."""
     held = r"^\d+: (?:FLOCK|POSIX|OFDLCK) +\S+ +(\S+) +(-?\d+) [0-9a-f]+:[0-9a-f]+:(\d+) (\d+)"
     found = re.findall(held, Path("/proc/locks").read_text(), re.M)
     return [Lock(int(pid), int(inode), int(at), mode == "WRITE") for mode, pid, inode, at in found]
@@ -70,13 +75,16 @@ class Mount(NamedTuple):
 
     @property
     def is_remote(self) -> bool:
-        """Another machine or program answers for it, so even a stat may never return."""
+        """Whether another machine or program serves the mount, so that even a stat may hang."""
         remote = ("nfs", "fuse", "lustre", "gpfs", "ceph", "cifs", "smb", "beegfs", "weka", "9p")
         return self.type.startswith(remote)
 
 
 def mount_of(pid: int, path: str) -> Mount | None:
-    """From the path alone, with no call to the file system that may be the trouble."""
+    """The mount that holds `path`, as the process sees it.
+
+    It is found from the path's text alone, with no call to a file system that may be hanging.
+    """
     found = None
     for line in os.fsdecode(Path(f"/proc/{pid}/mountinfo").read_bytes()).splitlines():
         own, _, shared = line.partition(" - ")

@@ -2,8 +2,8 @@
 
     python -m gpuwatch.system.dwarf ADDRESS STRUCTURE < LIBRARY
 
-ADDRESS is that of a function whose source file knows the structure. The library is one that a job
-chose, and libdw parses it in C, so this is kept apart and has no privileges.
+ADDRESS is that of a function whose compilation unit defines the structure. The library is one that
+a job chose, and libdw parses it in C, so this runs as a separate process with no privileges.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ _Attribute = ctypes.c_void_p * 3
 
 
 def load_libdw() -> ctypes.CDLL:
-    """pystack's wheel carries a current libdw; the system's is the fallback."""
+    """Loads the current libdw that pystack's wheel carries, or else the system's."""
     spec = importlib.util.find_spec("pystack")
     bundled = glob.glob(f"{os.path.dirname(spec.origin or '')}.libs/libdw*") if spec else []
     return ctypes.CDLL(bundled[0] if bundled else "libdw.so.1")

@@ -1,8 +1,8 @@
 """Symbol look-up in ELF files.
 
 libtorch has about a million symbols, which ELF libraries take seconds to walk. Searching the raw
-tables takes a tenth of one. Files are read, not mapped: a job that truncates a mapped library
-would end this process with SIGBUS.
+tables takes a tenth of a second. Files are read, not mapped: if a job truncated a library that was
+mapped here, this process would die of SIGBUS.
 """
 
 import bisect
@@ -40,7 +40,7 @@ def open_mapped(pid: int, mapping: Mapping) -> int:
         paths.append(f"/proc/{pid}/root{mapping.path}")
     for path in paths:
         try:
-            # Opening a device can have side effects, so look first.
+            # Opening a device can have side effects, so check first that it is a regular file.
             if stat.S_ISREG(os.stat(path).st_mode):
                 return os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
         except OSError:
@@ -49,7 +49,10 @@ def open_mapped(pid: int, mapping: Mapping) -> int:
 
 
 def locate(pid: int, mapping: Mapping, names: Sequence[str]) -> dict[str, range]:
-    """The addresses of those named symbols that the file defines. `mapping` is its first."""
+    """The address range of each of the named symbols that a mapped file defines.
+
+    `mapping` must be the file's first mapping in the process.
+    """
     with Elf(open_mapped(pid, mapping)) as elf:
         info = os.fstat(elf.fd)
         key = (info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, *names)

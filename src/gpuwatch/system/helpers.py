@@ -13,7 +13,7 @@ def helper_command(module: str) -> list[str]:
     return [sys.executable, "-P", "-m", module]
 
 
-# Signals that are meant for a job, and would otherwise end a process that only stands beside it.
+# Signals that are meant for a job. By default they would also end the helpers in its process group.
 FOR_THE_JOB = (
     *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1),
     *(signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU, signal.SIGVTALRM, signal.SIGPROF),

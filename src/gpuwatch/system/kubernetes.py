@@ -11,7 +11,10 @@ _TIMEOUT = 3.0  # seconds
 
 
 def host_name() -> str:
-    """In a pod, the kernel's name for the host is the pod's own."""
+    """The name of this machine.
+
+    The node's name is preferred, because inside a pod the kernel gives the pod's name instead.
+    """
     return os.environ.get(NODE_VARIABLE) or os.uname().nodename
 
 
@@ -20,7 +23,10 @@ def is_a_node_agent() -> bool:
 
 
 def call(path: str, patch: object = None) -> Any:
-    """A GET, or with `patch` a strategic merge. Raises OSError or ValueError."""
+    """Calls the API server and returns its JSON reply. Raises OSError or ValueError.
+
+    The request is a GET, or a strategic merge PATCH if `patch` is given.
+    """
     import ssl
     import urllib.request
 
@@ -31,7 +37,7 @@ def call(path: str, patch: object = None) -> Any:
         {"Content-Type": "application/strategic-merge-patch+json"},
         method="GET" if patch is None else "PATCH",
     )
-    # The kubelet replaces the token every hour.
+    # The token is read for each call, because the kubelet replaces it every hour.
     request.add_unredirected_header("Authorization", f"Bearer {(_ACCOUNT / 'token').read_text()}")
     secure = urllib.request.HTTPSHandler(
         context=ssl.create_default_context(cafile=_ACCOUNT / "ca.crt")

@@ -17,12 +17,12 @@ class Memory:
         self._fd = os.open(f"/proc/{pid}/mem", os.O_RDONLY | os.O_CLOEXEC)
 
     def __del__(self) -> None:
-        # Not closed sooner: a read that overran its deadline may still be using it.
+        # The descriptor is closed only here, as a read that overran its deadline may still use it.
         if self._fd >= 0:
             os.close(self._fd)
 
     def read_some(self, address: int, size: int) -> bytes:
-        """As much as is mapped, up to `size`."""
+        """Reads up to `size` bytes, and stops where the mapped memory ends."""
         try:
             return os.pread(self._fd, size, address)
         except (OSError, OverflowError):
@@ -45,7 +45,11 @@ class Memory:
 
 
 class Block:
-    """A copied structure. Its strings and small vectors are often inline, which saves a read."""
+    """A local copy of a C++ structure in another process.
+
+    Its strings and small vectors are often stored inline, and are then decoded with no further
+    read.
+    """
 
     def __init__(self, memory: Memory, address: int, data: bytes) -> None:
         self._memory, self._address, self.data = memory, address, data

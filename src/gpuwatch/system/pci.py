@@ -14,7 +14,10 @@ def _last_number(device: str, name: str) -> int | None:
 
 
 def error_counts(device: str) -> dict[str, int]:
-    """Each AER file ends with its total. They are missing where the firmware handles errors."""
+    """The device's totals of PCIe errors, by the name of the AER file that ends with each.
+
+    The files are missing where the firmware handles errors.
+    """
     return {name: n for name in _ERROR_FILES if (n := _last_number(device, name)) is not None}
 
 

@@ -37,12 +37,15 @@ class Stat(NamedTuple):
 
     @property
     def forked(self) -> bool:
-        """It has not called exec, so its memory began as a copy of its parent's."""
+        """Whether the process has not called exec, and so began with its parent's memory."""
         return bool(self.flags & _PF_FORKNOEXEC)
 
     @property
     def stopped(self) -> bool:
-        """By a signal. gpuwatch's tracer leaves a stop's cause unconsumed, so it still shows."""
+        """Whether the process is stopped by a signal.
+
+        That shows for a traced process too, as gpuwatch's tracer does not consume a stop's status.
+        """
         return self.state == "T" or (self.state == "t" and self.exit_code & 0xFF in STOP_SIGNALS)
 
     @property
@@ -113,7 +116,7 @@ def thread_stats(pid: int) -> list[Stat]:
 
 
 def fields(path: str) -> dict[str, str]:
-    """A "name: value" file, such as status or io."""
+    """Parses a file of "name: value" lines, such as status or io."""
     lines = read(path).decode(errors="replace").split("\n")
     return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
 
@@ -175,7 +178,7 @@ def region_start(pid: int, address: int) -> int | None:
 
 
 def region_ends(pid: int) -> list[int]:
-    """Of the mappings that can be written, in order."""
+    """The end addresses of the process's writable mappings, in ascending order."""
     with open(f"/proc/{pid}/maps", "rb") as file:
         fields = (line.split(b" ", 2) for line in file)
         return [int(span.partition(b"-")[2], 16) for span, rights, _ in fields if b"w" in rights]
@@ -211,7 +214,10 @@ def shm_bytes(pid: int) -> int | None:
 
 
 def host_tids(pid: int) -> dict[int, int]:
-    """Thread ids as the process sees them -> as we do. They differ inside a container."""
+    """Maps each thread's id as the process sees it to the id that gpuwatch sees.
+
+    The two differ for a process in a container.
+    """
     ours = tids(pid)
     if len(fields(f"/proc/{pid}/status").get("NSpid", "").split()) < 2:
         return {tid: tid for tid in ours}
@@ -225,7 +231,10 @@ def host_tids(pid: int) -> dict[int, int]:
 
 
 def cgroup_directory(pid: int, controller: str) -> str:
-    """The controller's own hierarchy under cgroup v1, else the unified one."""
+    """The directory of the process's cgroup for one controller.
+
+    It is in the controller's own hierarchy under cgroup v1, or else in the unified hierarchy.
+    """
     hierarchy, own = _CGROUPS, ""
     for line in os.fsdecode(read(f"/proc/{pid}/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
@@ -236,12 +245,13 @@ def cgroup_directory(pid: int, controller: str) -> str:
             own = path
     if "/.." not in own and os.path.isdir(hierarchy + own):
         return hierarchy + own
-    # From inside one container, another's cgroup is only to be seen as that one has it mounted.
+    # From inside one container, another container's cgroup is visible only through that container's
+    # own mounts.
     return f"/proc/{pid}/root{hierarchy}"
 
 
 def cgroups_above(directory: str) -> Iterator[str]:
-    """It, and then each of its ancestors that can be seen."""
+    """Yields a cgroup's directory, and then that of each ancestor that is visible."""
     while _CGROUPS in directory:
         yield directory
         directory = os.path.dirname(directory)

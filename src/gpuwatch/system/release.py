@@ -1,6 +1,7 @@
-"""A request that every gpuwatch on the machine closes the GPU driver, which lasts as a lock does.
+"""A request that every gpuwatch on the machine should close the GPU driver.
 
-It is a write lock, which a user who can only read the file can't take.
+The request lasts for as long as a lock on a file is held. It is a write lock, so a user who can
+only read the file can't make the request.
 """
 
 import contextlib
@@ -25,7 +26,10 @@ def is_requested(paths: Iterable[Path]) -> bool:
 
 @contextlib.contextmanager
 def requested(path: Path) -> Iterator[None]:
-    """The file is locked before anybody else can open it."""
+    """Holds the request for the length of the block.
+
+    The file is locked under a temporary name, so nobody else can open it before the lock is held.
+    """
     if not path.parent.is_dir():
         path.parent.mkdir(parents=True)
         path.parent.chmod(0o755)

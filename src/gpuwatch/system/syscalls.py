@@ -22,11 +22,16 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "pause": (34, None), "restart": (219, 128),
 }  # fmt: skip
 _NAMES = {both[os.uname().machine == "aarch64"]: name for name, both in _NUMBERS.items()}
-_FUTEX_WAITS = (9, 128, 137, 265, 393)  # with and without a bitset, privately, on either clock
+# The futex operations that wait: with or without a bitset, private or shared, on either clock.
+_FUTEX_WAITS = (9, 128, 137, 265, 393)
 
 
 def name_of(number: int, arguments: Sequence[int]) -> str | None:
-    """After a pause, a timed wait goes on as "restart", with its old arguments."""
+    """The name of a system call, or None if it is not in the table.
+
+    After a thread has been stopped, its timed wait goes on as restart_syscall with the old
+    arguments. The original call is then guessed from those arguments.
+    """
     if (name := _NAMES.get(number)) != "restart":
         return name
     first, second = arguments[0], arguments[1] & 0xFFFFFFFF

@@ -1,4 +1,7 @@
-"""Files that a process names, seen with its own rights, though the service may read anything."""
+"""Reads files that a process names, with only that process's permissions.
+
+The daemon may be able to read any file, so the permissions are checked here.
+"""
 
 import contextlib
 import os
@@ -33,7 +36,10 @@ def read(pid: int, path: str) -> bytes:
 
 @contextlib.contextmanager
 def _folder(pid: int, path: str) -> Iterator[int]:
-    """The folders above it are found by going up, so that a link can't lead around one."""
+    """Opens the folder that holds `path`, if the process may search it and the folders above it.
+
+    Those folders are found by following ".." upwards, so that a symbolic link can't bypass one.
+    """
     with contextlib.ExitStack() as stack:
         root = f"/proc/{pid}/root"
         folder = above = os.open(root + os.path.dirname(absolute(pid, path)), os.O_PATH)

@@ -19,7 +19,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LENGTH = struct.Struct("Q")
-# A real dump needs about 10 times its size, and takes a second for 100 MB.
+# Each limit is a fixed allowance plus a part that grows with the size of the file. A real dump
+# needs about 10 times its size in memory, and takes a second for each 100 MB.
 _MEMORY, _MEMORY_PER_BYTE = 256 << 20, 40
 _SECONDS, _BYTES_PER_SECOND = 2.0, 4e6
 _TOO_MUCH = "reading it takes far more {} than a recorder dump of its size"
@@ -28,12 +29,15 @@ _TOO_MUCH = "reading it takes far more {} than a recorder dump of its size"
 @dataclass
 class _Worker:
     pid: int
-    pending: deque[int]  # the items that it has yet to answer, in order
+    pending: deque[int]  # the indexes of the items whose results are still to come, in order
     received: bytearray = field(default_factory=bytearray)
 
 
 def limit(size: int | None) -> None:
-    """In a worker: allow what parsing `size` bytes may need. None lifts the limits."""
+    """Limits this worker's memory and CPU time to what parsing `size` bytes may need.
+
+    None lifts the limits.
+    """
     _, hard = resource.getrlimit(resource.RLIMIT_AS)
     soft = hard
     if size is not None:
@@ -47,7 +51,10 @@ def limit(size: int | None) -> None:
 def isolated(
     function: Callable[[Item], Result], items: Sequence[Item]
 ) -> Iterator[tuple[int, Result | UserError]]:
-    """Each item's index and result, in any order. An item that kills its worker is an error."""
+    """Runs `function` on the items in worker processes, and yields each index with its result.
+
+    The results come in any order. If an item kills its worker, its result is a UserError.
+    """
     count = min(len(os.sched_getaffinity(0)), len(items), 4 + len(items) // 256)
     with selectors.DefaultSelector() as selector:
 
@@ -90,14 +97,15 @@ def isolated(
 def _results(worker: _Worker) -> Iterator[Any]:
     data, start = worker.received, _LENGTH.size
     while len(data) >= start and len(data) >= (end := start + _LENGTH.unpack_from(data)[0]):
-        yield pickle.loads(data[start:end])  # the worker's own, not the file's
+        yield pickle.loads(data[start:end])  # this pickle is the worker's, not the untrusted file's
         del data[:end]
 
 
 def _work(function: Callable[[Item], object], items: Sequence[Item], writer: int) -> NoReturn:
     try:
-        gc.disable()  # it would scan the parsed entries over and over
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # damage can make the unpickler complain
+        gc.disable()  # the garbage collector would scan the parsed entries over and over
+        # Discard stderr, where the unpickler may complain about a damaged file.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
