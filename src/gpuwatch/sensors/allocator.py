@@ -1,4 +1,4 @@
-"""torch's CUDA allocator statistics, which are found by checking and not by version.
+"""Reads torch's CUDA allocator statistics, found by their pattern rather than by torch's version.
 
 libc10_cuda.so exports a pointer to the allocator, which has a vector of devices. Each device's
 statistics are arrays of three `Stat`: one for all blocks, then one for each of the two pools. The
@@ -37,13 +37,13 @@ class Allocator:
     def __init__(self, pid: int, memory: Memory) -> None:
         self._pid, self._memory = pid, memory
         self._searched_at = -math.inf
-        self._places: tuple[int, ...] = ()  # of each device's statistics
+        self._places: tuple[int, ...] = ()  # the address of each device's statistics
         self._gap = 0
         self._properties: dict[int, tuple[str | None, int | None]] = {}
-        self.backend: str | None = None  # its name, if it is not torch's own caching allocator
+        self.backend: str | None = None  # the allocator's name, unless it is torch's caching one
 
     def read(self, libraries: Mapping[str, procfs.Mapping]) -> tuple[TorchMemory, ...]:
-        """For the devices that have been used. Empty if no statistics are to be found."""
+        """The statistics of each device that has been used. Empty if none can be found."""
         now = time.monotonic()
         if not self._places and LIBRARY in libraries and now - self._searched_at > _SEARCH_PAUSE:
             self._searched_at = now
@@ -80,7 +80,10 @@ class Allocator:
         return None
 
     def _describe(self, device: int) -> tuple[str | None, int | None]:
-        """Its UUID and its size. Newer torch keeps CUDA's properties after the statistics."""
+        """The device's UUID and total memory, or None for both if they can't be found.
+
+        Newer torch keeps CUDA's device properties after the statistics.
+        """
         data = self._memory.read_some(self._places[device], _DEVICE_BYTES)
         self._properties[device] = None, None
         name = _PROPERTIES.search(data[: 192 - _AFTER_THE_NAME.size])

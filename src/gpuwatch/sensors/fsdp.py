@@ -1,4 +1,7 @@
-"""Which module an FSDP collective was for. The recorder holds only the code that made the call."""
+"""Works out which module an FSDP collective was made for.
+
+The Flight Recorder does not say: it holds only the stack frames of the call.
+"""
 
 import contextlib
 import re
@@ -30,7 +33,10 @@ def named(entries: tuple[Collective, ...], modules: Modules) -> tuple[Collective
 
 
 def modules_of(target: Target, entries: Sequence[Collective], frames: Sequence[PyFrame]) -> Modules:
-    """For the last entries and the first unfinished ones. `frames` are the calling thread's now."""
+    """The module's name for the latest FSDP entries, and for the earliest unfinished ones.
+
+    `frames` is the current stack of the thread that makes the calls.
+    """
     unfinished = [entry for entry in entries if not entry.done][:_LAST]
     sharded = [
         entry
@@ -52,9 +58,9 @@ def _caller(frames: Sequence[Frame]) -> Frame | None:
 
 
 def _called_at(pid: int, frame: Frame) -> str | None:
-    """The module that a line calls.
+    """The name of the module that a source line calls, if it calls exactly one.
 
-    With NCCL the host has long left the call, so only the line's text can tell.
+    With NCCL the thread has long since returned from the call, so only the line's text can tell.
     """
     called = _CALLED.findall(source.line_at(pid, frame))
     return called[0] if len(called) == 1 else None

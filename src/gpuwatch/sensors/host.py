@@ -3,17 +3,17 @@
 from gpuwatch.model.machine import HostUsage
 from gpuwatch.system import procfs
 
-_ENOUGH = 20  # clock ticks, over all cores, for a share to mean something
+_ENOUGH = 20  # the fewest clock ticks, over all cores, that give a meaningful CPU percentage
 
 
 def _ticks() -> tuple[int, int]:
-    """All, and those spent idle or waiting for I/O."""
+    """The clock ticks of all cores since boot: in total, and spent idle or waiting for I/O."""
     counts = [int(word) for word in procfs.read("/proc/stat", 256).split()[1:9]]
     return sum(counts), counts[3] + counts[4]
 
 
 def memory() -> tuple[int, int]:
-    """Bytes in all, and available."""
+    """The host's total and available memory, in bytes."""
     words = procfs.read("/proc/meminfo", 256).split()
     total, available = (words[words.index(name) + 1] for name in (b"MemTotal:", b"MemAvailable:"))
     return int(total) << 10, int(available) << 10

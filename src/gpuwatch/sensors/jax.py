@@ -1,4 +1,4 @@
-"""What JAX shows of its distributed state, and of being inside one of its programs."""
+"""Reads a JAX process's distributed state, and whether a thread waits in a compiled program."""
 
 import os
 import struct
@@ -24,7 +24,10 @@ class Member(NamedTuple):
 
 
 def membership(target: Target) -> Member | None:
-    """None unless it has called jax.distributed.initialize."""
+    """The process's index, its job's size and its coordinator's address.
+
+    None unless the process has called jax.distributed.initialize.
+    """
     if (python := target.python) is None or not target.has_library(*LIBRARIES):
         return None
     try:
@@ -42,7 +45,11 @@ def membership(target: Target) -> Member | None:
 
 
 def call_of(target: Target, thread: PyThread) -> Call | None:
-    """A compiled function is called from C++, so often no frame of JAX's own shows it."""
+    """The JAX call that the thread is waiting in, if any.
+
+    A compiled function is called from C++, so often no Python frame of JAX shows the call. The
+    native stack is then searched for a return address in JAX's library.
+    """
     file = thread.frames[0].code.file
     if file.endswith("jax/_src/distributed.py"):
         leaving = thread.frames[0].code.name == "shutdown"

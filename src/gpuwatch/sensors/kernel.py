@@ -13,7 +13,7 @@ from gpuwatch.model.logs import Exit, Fault, Sign
 from gpuwatch.sensors.kernel_log import KernelLog
 from gpuwatch.system import procfs
 
-_WINDOW = 5.0  # seconds between the evidence and the death
+_WINDOW = 5.0  # the most seconds that may lie between a death and the kernel's evidence for it
 
 
 class KernelEvidence:

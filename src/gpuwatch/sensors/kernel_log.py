@@ -7,7 +7,7 @@ from gpuwatch.formats.logs.kernel import KernelStream
 from gpuwatch.model.logs import Sign
 from gpuwatch.model.report import Source
 
-_MAX_RECORDS = 1 << 17  # a read, so that a flood can't hold up a tick
+_MAX_RECORDS = 1 << 17  # the most in one read, so that a flood can't hold up a tick
 
 
 class KernelLog:

@@ -31,7 +31,7 @@ class MachineSensor:
         self._processes = ProcessSensor(self._ports.adapters_of)
         self._growth = GrowthSensor()
         self._logged_at: dict[int | None, float] = {}  # by Xid
-        self.seconds: dict[str, float] = {}  # that each source's last reading took
+        self.seconds: dict[str, float] = {}  # how long each source's last reading took
 
     def configure(self, settings: MachineSettings) -> None:
         self._nvidia.settings = settings
@@ -41,7 +41,10 @@ class MachineSensor:
         self._nvidia.ask()
 
     def sample(self, jobs: Sequence[JobState], rising: Set[int], *, patient: bool) -> MachineState:
-        """`rising` are the processes in which to look for containers that grow."""
+        """Reads the machine's state.
+
+        `rising` holds the pids of the processes to search for growing lists, dicts and the like.
+        """
         settings = self._nvidia.settings
         self._ports.sample(settings.slow_period)
         reading = _combined(self._nvidia.read(patient=patient), self._amd.read())
@@ -83,7 +86,11 @@ class MachineSensor:
         )
 
     def _unlogged(self, events: Sequence[GpuEvent], logged: Sequence[GpuEvent]) -> list[GpuEvent]:
-        """Where the kernel's line says how grave an Xid is, the bare event adds nothing."""
+        """The driver's events, without those that a recent line of the kernel log already covers.
+
+        For some Xids only the kernel's line says how grave the fault is, and the event adds
+        nothing.
+        """
         self._logged_at |= {e.xid: e.at for e in logged if e.xid in TOLD_BY_THEIR_LINES}
         return [e for e in events if e.at - self._logged_at.get(e.xid, -math.inf) > _SAME_XID]
 

@@ -1,6 +1,7 @@
-"""NCCL's own list of a process's communicators, with how often each has launched each collective.
+"""Reads NCCL's own list of a process's communicators, with their counts of each collective.
 
-The offsets come from the loaded library's DWARF. Whatever does not fit them gives nothing at all.
+The offsets of the fields come from the loaded library's DWARF. If anything in memory does not fit
+those offsets, no communicator is reported.
 """
 
 import contextlib
@@ -17,17 +18,22 @@ from gpuwatch.system.helpers import helper_command
 from gpuwatch.system.memory import Memory, UnreadableError
 
 Layout = dict[str, tuple[int, int]]  # each member's offset and size
-REGISTERS = "_Z15ncclRasCommInitP8ncclCommP11rasRankInit"  # it fills the list, from NCCL 2.24 on
+# The function that adds a communicator to the list, from NCCL 2.24 on.
+REGISTERS = "_Z15ncclRasCommInitP8ncclCommP11rasRankInit"
 _SYMBOLS = ("ncclComms", "nNcclComms", REGISTERS)
 _OPERATIONS = ("broadcast", "reduce", "all_gather", "reduce_scatter", "all_reduce")
 _SIZES = {"startMagic": 8, "endMagic": 8, "commHash": 8, "rank": 4, "nRanks": 4}
 _MAGIC = 0x0280028002800280
 _MOST, _DEADLINE = 1024, 20.0
-_layouts: dict[tuple[int, ...], Layout] = {}  # by file; empty while it is read, and if it can't be
+# By library file. A layout is empty while it is being read, and stays so if it can't be read.
+_layouts: dict[tuple[int, ...], Layout] = {}
 
 
 def communicators(target: Target) -> tuple[Communicator, ...]:
-    """Nothing at first, as a library's layout is read in the background."""
+    """The process's NCCL communicators.
+
+    The result is empty at first, while the library's layout is being read in the background.
+    """
     mappings = (m for name, m in target.libraries.items() if name.startswith("libnccl.so"))
     with contextlib.suppress(UnreadableError, KeyError, StopIteration):
         mapping, memory = next(mappings), target.memory
@@ -70,7 +76,7 @@ def _layout(pid: int, mapping: procfs.Mapping, function: int) -> Layout:
 
 
 def read_layout(fd: int, function: int) -> Layout:
-    """Of `struct ncclComm`. It closes the library's descriptor."""
+    """Reads the layout of `struct ncclComm` from the library open as `fd`, and closes `fd`."""
     command = [*helper_command("gpuwatch.system.dwarf"), str(function), "ncclComm"]
     try:
         done = subprocess.run(

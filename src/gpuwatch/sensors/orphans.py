@@ -17,7 +17,10 @@ _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish")
 
 
 def is_orphan(stat: procfs.Stat, first_parent: procfs.Stat | None) -> bool:
-    """`first_parent` is the parent that it had when gpuwatch first saw it."""
+    """Whether the process is a rank or worker whose launcher has gone.
+
+    `first_parent` is the parent that the process had when gpuwatch first saw it.
+    """
     adopted = first_parent is not None and first_parent.pid != stat.parent
     reaped = bool(stat.parent) and _is_reaper(procfs.stat(stat.parent))
     if not adopted and not reaped and _RUN_ID not in procfs.environment(stat.pid):
@@ -29,7 +32,8 @@ def is_orphan(stat: procfs.Stat, first_parent: procfs.Stat | None) -> bool:
     if _is_multiprocessing_child(target):
         return adopted or reaped
     launched = "LOCAL_RANK" in env or "OMPI_COMM_WORLD_RANK" in env or "PMI_RANK" in env
-    # Lightning's rank 0 is the user's own process; a service is meant to be systemd's child.
+    # Two cases are not orphans, though they have a rank's variables: Lightning's rank 0, which the
+    # user started, and a service, which is meant to be systemd's child.
     own = "LOCAL_RANK" in env and "RANK" not in env and env["LOCAL_RANK"] == "0"
     if not launched or own or env.get("SYSTEMD_EXEC_PID") == str(stat.pid) or _ignores_hangup(stat):
         return False
@@ -39,7 +43,7 @@ def is_orphan(stat: procfs.Stat, first_parent: procfs.Stat | None) -> bool:
 
 
 def _is_reaper(process: procfs.Stat) -> bool:
-    # In a container the launcher itself is often pid 1.
+    # Pid 1 does not count if it runs Python: in a container it is often the launcher itself.
     return process.name.startswith(_REAPERS) or (process.pid == 1 and not _runs_python(process.pid))
 
 
@@ -47,7 +51,7 @@ def _runs_python(pid: int) -> bool:
     try:
         return "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
     except PermissionError:
-        return False  # another user's, so not this job's launcher
+        return False  # it is another user's process, so it is not this job's launcher
 
 
 def _ignores_hangup(stat: procfs.Stat) -> bool:
@@ -56,7 +60,10 @@ def _ignores_hangup(stat: procfs.Stat) -> bool:
 
 
 def _lost_torchrun(stat: procfs.Stat, env: dict[str, str]) -> bool:
-    """The first ancestor outside the run should be the agent that started it."""
+    """Whether the torchrun agent that started the process has gone.
+
+    While the agent lives, it is the first ancestor that does not share the process's run id.
+    """
     for pid in procfs.ancestors(stat.pid):
         try:
             above = Target(pid, torch=False)
@@ -65,7 +72,7 @@ def _lost_torchrun(stat: procfs.Stat, env: dict[str, str]) -> bool:
         if _global(above, "torch.distributed.elastic.agent.server.api", "__name__"):
             return False
         if above.environment().get(_RUN_ID) != env[_RUN_ID]:
-            # Other launchers imitate the run id, but only the real agent sets this.
+            # Other launchers imitate the run id, but only the real agent sets this variable.
             real = "TORCHELASTIC_USE_AGENT_STORE" in env and not above.python_problem
             return real or _is_reaper(procfs.stat(pid))
     return False

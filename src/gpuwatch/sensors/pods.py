@@ -33,7 +33,8 @@ class Placement(NamedTuple):
 def placement_of(pid: int) -> Placement | None:
     with contextlib.suppress(OSError):
         cgroups = procfs.read(f"/proc/{pid}/cgroup")
-        # Users can name the cgroups of their own sessions, and could so claim any pod's log.
+        # A user's session is skipped. Users can name the cgroups of their own sessions, and could
+        # use that to claim any pod's log.
         for found in () if b"/user@" in cgroups else dict.fromkeys(_CONTAINER_ID.findall(cgroups)):
             for path in glob.glob(f"{_LOGS}/*_*_*-{found.decode()}.log"):
                 name, namespace, _ = os.path.basename(path).split("_", 2)
@@ -49,7 +50,8 @@ def as_printed(text: str) -> str:
 class PodEnds:
     """Asks the API server how pods ended.
 
-    Only it knows of an eviction, and the DaemonSet may not read the kernel's log.
+    Only the API server knows of an eviction. It also reports OOM kills, which matters because the
+    DaemonSet may not read the kernel's log.
     """
 
     def __init__(self, wake: Callable[[], None]) -> None:

@@ -12,7 +12,7 @@ from gpuwatch.model.links import LIMITS, Port
 from gpuwatch.system import pci, procfs
 from gpuwatch.system.deadlines import Guard
 
-_LOOK_AGAIN = 30.0  # seconds, on a machine with no adapter
+_LOOK_AGAIN = 30.0  # seconds between checks on a machine with no adapter
 _ERRORS = [name for name in LIMITS if not name.startswith(("aer_", "nvlink_"))]
 _TRAFFIC = (
     (4, "counters", ("port_xmit_data", "port_rcv_data")),
@@ -34,7 +34,10 @@ def _counter(port: str, name: str, folder: str = "counters") -> int | None:
 
 
 def _moved_bytes(port: str) -> int | None:
-    """InfiniBand's counters are in words of four bytes. EFA has only its own, in bytes."""
+    """The bytes that a port has sent and received in all, or None if it has no such counters.
+
+    InfiniBand's counters count words of four bytes. EFA has only its own counters, in bytes.
+    """
     for unit, folder, names in _TRAFFIC:
         sent, received = (_counter(port, name, folder) for name in names)
         if sent is not None and received is not None:
@@ -43,7 +46,11 @@ def _moved_bytes(port: str) -> int | None:
 
 
 class PortSensor:
-    """Each counter is a query to the adapter's firmware, so no tick waits long for a reading."""
+    """Reads the state and the counters of each port.
+
+    Each counter is a query to the adapter's firmware, which can be slow, so the reading is made on
+    another thread and a tick waits for it only briefly.
+    """
 
     def __init__(self, sysfs: str = "/sys") -> None:
         self._classes = f"{sysfs}/class"
@@ -71,7 +78,8 @@ class PortSensor:
         ports: list[Port] = []
         physical = {}
         for path in sorted(glob.glob(f"{self._classes}/infiniband/*")):
-            # A virtual function comes and goes with its pod. The cable is its parent's.
+            # A virtual function is counted as its physical adapter, which has the cable. The
+            # virtual function itself comes and goes with its pod.
             parents = glob.glob(f"{path}/device/physfn/infiniband/*")
             physical[os.path.basename(path)] = os.path.basename(parents[0] if parents else path)
             if not os.path.exists(f"{path}/device/physfn"):

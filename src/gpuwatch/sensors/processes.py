@@ -1,4 +1,4 @@
-"""Who is behind each process that is on a GPU or in a job, and what it uses of the host."""
+"""The owner and command of each process on a GPU or in a job, and its use of the host."""
 
 import contextlib
 import functools
@@ -27,8 +27,8 @@ from gpuwatch.system.deadlines import Guard
 
 _CONTAINER = re.compile(r"[/:-]([0-9a-f]{12})[0-9a-f]{52}\b")
 _SLURM_JOB = re.compile(r"slurm.*/job_(\d+)")
-_PAUSE = 3.0  # seconds. Only the slow trend of what a process uses matters.
-_LISTING_PAUSE = 30.0  # between looks at the files that a rank has open
+_PAUSE = 3.0  # seconds between readings of a process, as only the slow trend of its usage matters
+_LISTING_PAUSE = 30.0  # seconds between listings of the files that a rank has open
 
 
 class Membership(NamedTuple):
@@ -43,8 +43,8 @@ class _Known:
     details: GpuProcess
     first_parent: procfs.Stat | None
     cgroup: str
-    lineage: tuple[int, ...] | None = None  # as it was when last checked for being an orphan
-    cpu: tuple[float, float] | None = None  # when, and seconds used by then
+    lineage: tuple[int, ...] | None = None  # its ancestors at the last check for being an orphan
+    cpu: tuple[float, float] | None = None  # a time, and the CPU seconds used by then
     read_at: float = 0.0
     walked_at: float = 0.0
     listed_at: float = -math.inf
@@ -58,7 +58,7 @@ class ProcessSensor:
         self._guard: Guard[int] = Guard()
 
     def sample(self, on_gpus: set[int], members: Mapping[int, Membership], pause: float) -> None:
-        """`pause` caps the time between readings of a process."""
+        """Reads the processes that are due. `pause` caps the seconds between readings of each."""
         now, pids = time.monotonic(), on_gpus | members.keys()
         self._known = {pid: known for pid, known in self._known.items() if pid in pids}
         room = functools.cache(_room)
@@ -117,7 +117,11 @@ class ProcessSensor:
 
 
 def _check_lineage(known: _Known, stat: procfs.Stat) -> None:
-    """A new parent shows at once. Changes further up take a walk, which is made less often."""
+    """Checks again whether the process is an orphan, if its ancestors have changed.
+
+    A new parent is noticed at once. A change further up takes a walk through all the ancestors,
+    which is made less often.
+    """
     same_parent = known.lineage is not None and known.lineage[:1] == (stat.parent,)
     if same_parent and known.read_at - known.walked_at < _PAUSE:
         return
@@ -129,7 +133,10 @@ def _check_lineage(known: _Known, stat: procfs.Stat) -> None:
 
 
 def _is_the_gpus_process(pid: int) -> bool:
-    """NVML gives the host's pids. In a container the same number may be an unrelated process."""
+    """Whether a pid that the driver listed means the same process here.
+
+    NVML gives the host's pids. In a container the same number may be an unrelated process.
+    """
     if procfs.in_host_pid_namespace():
         return True
     return any(re.search(r"/dev/(nvidia|kfd|dri/)|libcuda\.", m.path) for m in procfs.mappings(pid))
@@ -194,13 +201,19 @@ def _measure(known: _Known, stat: procfs.Stat, member: Membership, room: int) ->
 
 
 def _address_space_left(stat: procfs.Stat) -> int:
-    """What `ulimit -v` still allows it. Some schedulers limit a job's memory in that way."""
+    """The bytes of address space that `ulimit -v` still allows the process.
+
+    Some schedulers limit a job's memory in that way.
+    """
     limit = re.search(rb"Max address space +(\d+)", procfs.read(f"/proc/{stat.pid}/limits"))
     return max(0, int(limit[1]) - stat.virtual_size) if limit else sys.maxsize
 
 
 def _room(own: str) -> int:
-    """What the host, or the tightest cgroup above the process, can still give."""
+    """The bytes of memory still available to the cgroup whose directory is `own`.
+
+    That is the least that is left on the host, in that cgroup or in any cgroup above it.
+    """
     _, room = host.memory()
     for cgroup in procfs.cgroups_above(own):
         for name, anonymous in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):

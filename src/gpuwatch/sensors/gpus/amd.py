@@ -12,7 +12,10 @@ from gpuwatch.system.deadlines import Guard
 
 
 def _text(pattern: str) -> str | None:
-    """The first matching file that can be read. During a reset they fail with EBUSY or EPERM."""
+    """The text of the first matching file that can be read.
+
+    During a GPU reset, reads fail with EBUSY or EPERM.
+    """
     for path in sorted(glob.glob(pattern)):
         with contextlib.suppress(OSError):
             return procfs.read(path).decode(errors="replace").strip()
@@ -30,7 +33,7 @@ class AmdSensor:
         self._gpus: tuple[Gpu, ...] | None = None
 
     def read(self) -> GpuReading | None:
-        """None where there is no AMD compute driver."""
+        """A reading of the AMD GPUs, or None if there is no AMD compute driver or GPU."""
         if not os.path.isdir(self._kfd):
             return None
         self._guard.run({"amdgpu": self._refresh})
@@ -62,7 +65,7 @@ class AmdSensor:
 
     def _gpu(self, index: int, gpu_id: int, device: str) -> Gpu:
         unique, total = _text(f"{device}/unique_id"), _number(f"{device}/mem_info_vram_total")
-        # MI300 has no edge sensor, so its first is temp2, the junction.
+        # MI300 has no edge sensor (temp1), so its junction temperature (temp2) is used.
         millidegrees = _number(f"{device}/hwmon/hwmon*/temp[12]_input")
         microwatts = _number(f"{device}/hwmon/hwmon*/power1_[ai][vn]*")
         return Gpu(

@@ -61,7 +61,7 @@ class _Reply(msgspec.Struct):
     xids: tuple[GpuEvent, ...] = ()
     error: int | None = None
     message: str | None = None
-    replaced: bool = False  # the library that it loaded has been upgraded
+    replaced: bool = False  # the NVML library that the probe loaded has since been upgraded
 
 
 def has_nvidia_device() -> bool:
@@ -74,12 +74,15 @@ def has_nvidia_device() -> bool:
 
 
 class NvidiaSensor:
-    """Call from one long-lived thread: the probe is killed when the thread that began it ends."""
+    """Runs the NVML probe process, and turns its replies into readings.
+
+    Call it from one long-lived thread: the probe is killed when the thread that started it ends.
+    """
 
     def __init__(self, settings: MachineSettings) -> None:
         self.settings = settings
         self._started = self.released = False
-        self.seconds = 0.0  # that the driver's last answer took, or has taken so far
+        self.seconds = 0.0  # how long the driver's last answer took, or has taken so far
         self._probe: subprocess.Popen[bytes] | None = None
         self._stuck: tuple[subprocess.Popen[bytes], float] | None = None
         self._asked_at: float | None = None
@@ -108,11 +111,14 @@ class NvidiaSensor:
             )
         assert self._probe.stdin is not None
         self._asked_at = time.monotonic()
-        with contextlib.suppress(OSError):  # its death shows when the answer is read
+        with contextlib.suppress(OSError):  # a dead probe is noticed when the answer is read
             self._probe.stdin.write(b"%f\n" % self.settings.slow_period)
 
     def _still_stuck(self) -> bool:
-        """No new probe starts while an old one can't be ended, or they would pile up."""
+        """Whether a probe that was told to end is still there. It is killed after a second.
+
+        No new probe starts until the old one has gone, or stuck probes would pile up.
+        """
         if self._stuck is not None:
             probe, since = self._stuck
             if probe.poll() is not None:
@@ -145,14 +151,14 @@ class NvidiaSensor:
         limit = limits.timeout if self._started else max(limits.timeout, limits.start_timeout)
         if self.seconds >= limit:
             return self._timed_out(limit)
-        # A fault that was found stands until the new session shows it to be over.
+        # A fault that was found is still reported until the new probe shows that it is over.
         faulty = previous is not None and previous.source.blind and previous.source is not _RELEASED
         if self.seconds >= limits.timeout and not faulty:
             return GpuReading(_STARTING, self._blind(), starting=True)
         return previous
 
     def _receive(self, seconds: float) -> bytes | None:
-        """A whole line; empty if the probe has ended; None if it is not ready."""
+        """The probe's next reply: empty if the probe has ended, and None if it is not ready."""
         assert self._probe is not None and self._probe.stdout is not None and self._asked_at
         poll = select.poll()
         poll.register(self._probe.stdout, select.POLLIN)
@@ -185,7 +191,7 @@ class NvidiaSensor:
             if not denied and time.monotonic() - self._retry_at > 10:
                 self._end(0.0)  # a GPU that comes back is only seen by a new NVML session
         if reply.replaced:
-            self._end(0.0)  # or the old driver could not be unloaded
+            self._end(0.0)  # a probe that stayed would keep the old driver from being unloaded
         events = tuple(replace(event, at=time.monotonic()) for event in reply.xids)
         return GpuReading(source, gpus, reply.driver, events)
 

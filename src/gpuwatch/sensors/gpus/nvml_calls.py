@@ -1,4 +1,4 @@
-"""Calls into NVML, for the probe: what a driver or GPU can't say is None."""
+"""The probe's calls into NVML. A value that the driver or the GPU can't give is None."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,16 +16,19 @@ _VALUE_TYPES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
 
 class Calls:
-    """One for each thread."""
+    """Makes NVML calls, and remembers how they went. Each thread needs its own instance."""
 
     def __init__(self) -> None:
         self._missing: set[tuple[object, ...]] = set()
         self.error = 0  # NVML's code for the last call
-        # The calls that were answered, less those that failed with an unknown error.
+        # The number of calls that succeeded, minus the number that failed with an unknown error.
         self.balance = 0
 
     def ask(self, function: str, *arguments: Any, **options: Any) -> Any:
-        """An error of the whole GPU is raised."""
+        """Calls an NVML function by name, and returns its answer, or None if it fails.
+
+        An error that makes the whole GPU unreadable is raised instead.
+        """
         self.error = nvml.NVML_ERROR_FUNCTION_NOT_FOUND
         if (key := (function, *options)) in self._missing:
             return None
@@ -46,7 +49,10 @@ class Calls:
         return None
 
     def fields(self, handle: Any, wanted: Sequence[int | tuple[int, int]]) -> list[int | None]:
-        """Each is a field's number, alone or with its scope."""
+        """The values of NVML fields, with None for each that can't be read.
+
+        Each item of `wanted` is a field's id, or a pair of the id and a scope, such as a link.
+        """
         values = self.ask("nvmlDeviceGetFieldValues", handle, wanted)
         if values is None:
             return [None] * len(wanted)

@@ -1,8 +1,8 @@
 """The child process that calls NVML, since any such call can block for ever or crash.
 
 Each line on standard input gives the period of the slow readings, and is answered with one reading
-as a JSON line. An empty line before the first says that NVML has started. It imports little, as
-`gpuwatch --once` waits for it.
+as a JSON line. An empty line before the first answer says that NVML has started. This module
+imports little, because `gpuwatch --once` waits for it to start.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ _ERRORS = UNREADABLE | {
 }
 _XID_EVENT = 0x8
 _MAX_EVENTS = 64
-_FIRST_SLOW_READINGS = 0.25  # seconds that the first answer waits for them
+_FIRST_SLOW_READINGS = 0.25  # seconds that the first answer waits for the slow readings
 _GRACE_MODELS = ("GH200", "GB200", "GB300")
 
 
@@ -54,7 +54,8 @@ class Probe:
         self._library = _loaded_library()
         for index in range(nvml.nvmlDeviceGetCount()):
             with contextlib.suppress(nvml.NVMLError):
-                nvml.nvmlDeviceGetHandleByIndex(index)  # this may be what wakes a GPU
+                # Getting a handle may be what wakes a GPU, so it is done as part of starting.
+                nvml.nvmlDeviceGetHandleByIndex(index)
 
     def read(self, period: float) -> dict[str, Any]:
         gpus = [self._gpu(index, period) for index in range(nvml.nvmlDeviceGetCount())]
@@ -101,7 +102,7 @@ class Probe:
         }
 
     def _memory(self, handle: Any) -> dict[str, Any]:
-        # Version 1 counts the driver's reserved memory as used.
+        # Version 2 is tried first, as version 1 counts the driver's reserved memory as used.
         memory = self._ask("nvmlDeviceGetMemoryInfo", handle, version=nvml.nvmlMemory_v2)
         memory = memory or self._ask("nvmlDeviceGetMemoryInfo", handle)
         if not memory or not memory.total:  # unified memory, as on GB10
@@ -116,7 +117,7 @@ class Probe:
         reasons = ask("CurrentClocksEventReasons")
         reasons = ask("CurrentClocksThrottleReasons") if reasons is None else reasons
         temperature = ask("TemperatureV", nvml.NVML_TEMPERATURE_GPU)
-        if temperature is None:  # the older call goes in CUDA 14
+        if temperature is None:  # the older call is the fallback, as CUDA 14 removes it
             temperature = ask("Temperature", nvml.NVML_TEMPERATURE_GPU)
         rows = ("correctable", "uncorrectable", "pending", "failed")
         rates = ask("UtilizationRates")
@@ -205,14 +206,15 @@ def _inode(path: str) -> int | None:
 
 
 def _loaded_library() -> tuple[str, int | None] | None:
-    """Its path and inode, by which an upgrade of the driver is noticed."""
+    """The path and inode of the loaded NVML library, by which a driver upgrade is noticed."""
     with open("/proc/self/maps") as maps:
         paths = (line[line.index("/") : -1] for line in maps if "/libnvidia-ml.so" in line)
         return next(((path, _inode(path)) for path in paths), None)
 
 
 def main() -> None:
-    ctypes.CDLL(None).prctl(1, signal.SIGKILL, 0, 0, 0)  # PR_SET_PDEATHSIG, in case a call blocks
+    # PR_SET_PDEATHSIG: die with the parent, even while blocked in an NVML call.
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL, 0, 0, 0)
     probe = None
     for period in sys.stdin.buffer:
         try:

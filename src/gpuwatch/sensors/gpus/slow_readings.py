@@ -1,6 +1,7 @@
-"""The probe's readings that take long or change slowly: links, traffic and processes' shares.
+"""The probe's readings that take long or change slowly: links, traffic and use by each process.
 
-PCIe's throughput alone blocks for 20 ms a call, so each GPU has a thread, and no tick waits for it.
+Reading PCIe throughput alone blocks for 20 ms a call, so each GPU has a thread for these readings,
+and no tick waits for that thread.
 """
 
 import contextlib
@@ -17,12 +18,14 @@ from gpuwatch.system import pci
 
 _MAX_NVLINKS, _ALL_LINKS = 36, 0xFFFFFFFF
 _LINK_STATE, _RECOVERY_ACTION, _NVLINK_TX_KIB, _NVLINK_RX_KIB = 165, 230, 138, 139
-_FAILED_RECOVERIES = 214  # for each link, from NVLink 5 on
-# The field that sums a counter over all links, and the counter's number in the older call.
+_FAILED_RECOVERIES = 214  # a field that is kept for each link, from NVLink 5 on
+# For each counter: the field that sums it over all links, and its number in the older call,
+# nvmlDeviceGetNvLinkErrorCounter.
 _NVLINK_ERRORS = {"nvlink_replay": (52, 0), "nvlink_recovery": (59, 1), "nvlink_crc": (38, 2)}
 _FABRIC_STATES = {1: "not started", 2: "in progress", 3: "registered"}
-_ACTIVITIES = {"sm_activity_percent": 2, "tensor_activity_percent": 5}  # GPM's numbers for them
-_OUT_OF_DATE = 3  # periods
+# The ids of these metrics in GPM, NVML's GPU performance monitoring.
+_ACTIVITIES = {"sm_activity_percent": 2, "tensor_activity_percent": 5}
+_OUT_OF_DATE = 3  # periods after which a reading is no longer reported
 
 
 class SlowReadings:
@@ -31,7 +34,7 @@ class SlowReadings:
         self._calls = Calls()
         self._latest: tuple[float, dict[str, Any]] = 0.0, {}
         self._moved: tuple[float, list[int | None]] | None = None
-        self._gpm: list[Any] | None = None  # two samples, the newer last; none if it has no GPM
+        self._gpm: list[Any] | None = None  # two samples, the newer last; empty without GPM
         self.first = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -40,9 +43,9 @@ class SlowReadings:
         return dict(values) if time.monotonic() - at < _OUT_OF_DATE * self.period + 1 else {}
 
     def _run(self) -> None:
-        pause = min(1.0, self.period)  # a rate needs a second reading
+        pause = min(1.0, self.period)  # the first pause is short, as a rate needs two readings
         while True:
-            with contextlib.suppress(nvml.NVMLError):  # the tick's own calls report it
+            with contextlib.suppress(nvml.NVMLError):  # the probe's main reading reports the error
                 values = self._read()
                 self._latest = time.monotonic(), values
             self.first.set()
@@ -66,7 +69,8 @@ class SlowReadings:
             "at_full_speed": bool(speed) and speed == self._get("MaxPcieLinkGeneration"),
             "errors": self._nvlink_errors(up) | (pci.error_counts(device) if device else {}),
         }
-        # The first answer waits for this reading, so the 40 ms that these take are left out of it.
+        # The probe's first answer waits for this reading, so the first reading leaves out PCIe
+        # throughput, which takes 40 ms.
         sent, received = (
             self._get("PcieThroughput", way) if self.first.is_set() else None for way in (0, 1)
         )
@@ -88,7 +92,8 @@ class SlowReadings:
             elif self._calls.error != nvml.NVML_ERROR_NOT_SUPPORTED:
                 break
         inactive = [link for link, up in active.items() if not up]
-        # That call can't say that a link is asleep to save power, but this field can.
+        # NvLinkState can't tell a link that is down from one that is asleep to save power, but the
+        # link-state field can.
         scopes = [(_LINK_STATE, link) for link in inactive]
         states = self._calls.fields(self._handle, scopes) if scopes else []
         down = [link for link, state in zip(inactive, states, strict=True) if not state]
@@ -135,7 +140,7 @@ class SlowReadings:
         return "failed" if state == "registered" and failed else state
 
     def _activity(self) -> dict[str, int]:
-        """From Hopper on, two samples give how busy the SMs and their tensor cores were between."""
+        """How busy the SMs and their tensor cores were since the last call, from Hopper on."""
         ask, first = self._calls.ask, self._gpm is None
         if self._gpm is None:
             support = ask("nvmlGpmQueryDeviceSupport", self._handle)
@@ -153,7 +158,10 @@ class SlowReadings:
         return {n: round(m.value) for n, m in answers if not m.nvmlReturn and 0 <= m.value <= 100}
 
     def _shares(self) -> dict[int, int] | None:
-        """Each process's part of the utilisation. One that has no sample has used nothing."""
+        """Each process's percentage of SM utilisation, by pid, or None if the driver can't say.
+
+        A process that is not listed has used nothing.
+        """
         samples = self._get("ProcessUtilization", int((time.time() - self.period) * 1e6))
         if samples is None:
             return {} if self._calls.error == nvml.NVML_ERROR_NOT_FOUND else None

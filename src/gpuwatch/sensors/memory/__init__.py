@@ -1,1 +1,1 @@
-"""Reads what a process keeps in its memory, with no pause."""
+"""Reads what a process keeps in its memory, without pausing the process."""

@@ -1,7 +1,7 @@
-"""The least memory that a process has allocated between two ticks.
+"""Tracks the low point of a process's allocated GPU memory between two ticks.
 
-Allocated memory rises and falls with each step, and only its low point shows a leak. One reading
-a tick rarely meets that point, so a process whose peak is rising is read more often.
+Allocated memory rises and falls with each step, and only its low point shows a leak. One reading a
+tick rarely catches that point, so a process whose peak is rising is read more often.
 """
 
 import random
@@ -19,13 +19,16 @@ from gpuwatch.system.memory import UnreadableError
 _PAUSE = 0.02  # seconds between readings, on average
 _FOLLOWED_FOR = 30.0  # seconds after the last new peak
 _lock = threading.Lock()
-_followed: "dict[Floor, float]" = {}  # until when. One thread reads them all, while there are any.
+# The floors that are being read often, each with the time at which that stops. One thread reads
+# them all, and ends when there are none.
+_followed: "dict[Floor, float]" = {}
 
 
 class Floor:
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
-        self._highest: dict[int, int] = {}  # by device. A job may reset torch's own peak.
+        # The highest peak seen on each device. It is kept here, as a job may reset torch's own.
+        self._highest: dict[int, int] = {}
         self._lowest: dict[int, int] = {}
 
     def read(self, libraries: Mapping[str, procfs.Mapping]) -> tuple[TorchMemory, ...]:

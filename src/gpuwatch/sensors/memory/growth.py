@@ -1,4 +1,4 @@
-"""Finds the containers that grow, in the processes whose memory does."""
+"""Finds the lists, dicts and other containers that grow, in processes whose memory is rising."""
 
 import contextlib
 import functools
@@ -20,8 +20,8 @@ from gpuwatch.system.memory import UnreadableError
 
 _SHARE = 0.02  # of a core, for all processes together
 _LONGEST_PAUSE = 30.0  # seconds between looks at one process
-_LOOKS = 3  # at which a container must have been longer than before
-_KEPT = 16  # containers
+_LOOKS = 3  # looks at which a container must have grown before it is reported
+_KEPT = 16  # the most containers that are reported for one process
 _SUBSCRIPTS = re.compile(r"\[[^]]*\]")
 _ADDS = r"{0}(\[[^=]*\])?(\.(append\w*|add|extend|insert|setdefault)\(| *\+=)|{0}\[.*\] *=[^=]"
 _TRIMS = r"{0}\.(pop\w*|remove|discard)\(|del \S*{0}\b|len\(\S*{0}\) *(<|>|==)| not in \S*{0}\b"
@@ -30,7 +30,7 @@ _TRIMS = r"{0}\.(pop\w*|remove|discard)\(|del \S*{0}\b|len\(\S*{0}\) *(<|>|==)| 
 class _Seen(NamedTuple):
     reached: Reached
     size: Size
-    looks: int  # at which it had grown
+    looks: int  # the number of looks at which the container had grown
     since: float
     first_length: int
     per_step: int | None = None
@@ -55,7 +55,8 @@ class _Process:
                 self._compare(python, walk, now)
 
     def _compare(self, python: Interpreter, walk: Walk, now: float) -> None:
-        # What a function reaches is out of sight between its calls, so it is read by its address.
+        # A container that only a function's variables lead to can't be found between calls of that
+        # function, so known containers are read again by their address.
         known = {
             address: seen.reached
             for address, seen in self._seen.items()
@@ -111,7 +112,7 @@ def _describe(python: Interpreter, seen: _Seen, walk: Walk, now: float) -> Conta
 
 
 def _per_step(gained: int, before: dict[str, int], now: dict[str, int]) -> int | None:
-    """If one of the job's counters has kept pace with it."""
+    """The items that a container gains per step, if one of the job's counters kept pace with it."""
     for name in sorted(before.keys() & now.keys(), key=lambda name: "step" not in name):
         if (steps := now[name] - before[name]) > 0:
             each = round(gained / steps)
@@ -121,7 +122,10 @@ def _per_step(gained: int, before: dict[str, int], now: dict[str, int]) -> int |
 
 
 def _in_the_source(python: Interpreter, reached: Reached, walk: Walk) -> tuple[Frame, bool]:
-    """The line that adds to it, and whether the same file also keeps it within bounds."""
+    """The line that adds to a container, and whether the same file also limits its size.
+
+    If no such line is found, the frame from which the container was reached is given instead.
+    """
     objects, owner = python.objects, reached.owner
     files = [each.code.file for each in walk.frames if each.frame == reached.frame]
     if owner:
@@ -147,7 +151,10 @@ class GrowthSensor:
         self._due = 0.0
 
     def sample(self, pids: Set[int]) -> dict[int, tuple[Container, ...]]:
-        """Looks at the one of these processes that has waited longest, if that can be afforded."""
+        """The containers that are known to be growing, by pid.
+
+        Each call examines at most one process, the most overdue, and only if the CPU budget allows.
+        """
         self._processes = {pid: self._processes.get(pid) or _Process(pid) for pid in pids}
         pid = min(pids, key=lambda pid: self._processes[pid].due, default=None)
         if pid is not None and time.monotonic() >= max(self._due, self._processes[pid].due):

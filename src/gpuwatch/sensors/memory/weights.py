@@ -1,4 +1,4 @@
-"""How much memory one of a container's items holds, and where."""
+"""How much memory one of a container's items holds, and whether on a GPU or on the host."""
 
 import contextlib
 import struct
@@ -24,7 +24,10 @@ class Block(NamedTuple):
 
 
 def blocks_in(objects: Objects, address: int, depth: int = _DEPTH) -> dict[int, Block]:
-    """By address, so that what two items share can be left out."""
+    """The blocks of memory that the object at `address` holds, directly or through its members.
+
+    They are keyed by address, so that a block which two items share can be left out.
+    """
     with contextlib.suppress(UnreadableError):
         match kind := type_name(objects, address):
             case "Tensor" | "Parameter":

@@ -13,11 +13,15 @@ _Calls = dict[History, Collective]
 
 class Agreement:
     def __init__(self) -> None:
-        self.holds = True  # for every call that has been read
+        self.holds = True  # the ranks have agreed on every call that has been read
         self._open: dict[tuple[str, str, int], _Calls] = {}  # by backend, group and number
 
     def compare(self, histories: Iterable[History], members: int) -> None:
-        """Ranks keep the first calls that disagree in each look, for diagnosis to explain."""
+        """Compares the calls that are new in each history. `members` is the number of ranks.
+
+        If some calls disagree, the earliest of them is pinned in each rank's history, so that it is
+        still there for diagnosis to explain.
+        """
         disputed: dict[tuple[str, str, int], _Calls] = {}
         for history in histories:
             fresh, history.uncompared = history.uncompared, []

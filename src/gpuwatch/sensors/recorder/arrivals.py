@@ -1,6 +1,7 @@
-"""When every call was enqueued, taken from raw entries column by column.
+"""The time at which every call was enqueued, read field by field from undecoded entries.
 
-A job can make far more calls than are decoded, and its steps show only if none is left out.
+A job can make far more calls than are decoded, and its steps can be recognised only if no call is
+left out.
 """
 
 import struct
@@ -13,7 +14,9 @@ from gpuwatch.model.collectives import Collective
 from gpuwatch.model.pace import Arrivals, Beat
 from gpuwatch.sensors.recorder.layouts import Layout
 
-Shape = tuple[int, int, int, int]  # a group's id, the name's length, elements, and is_p2p
+# What tells calls apart without decoding them: the group's id, the length of the operation's name,
+# a count of the first tensor's elements, and is_p2p.
+Shape = tuple[int, int, int, int]
 _INLINE_SIZES = 8
 _KEPT_CALLS, _KEPT_RUNS, _KEPT_BEATS = 3000, 120, 2048
 
@@ -31,7 +34,7 @@ def columns_of(slab: bytes, first: int, at: Layout) -> Columns:
     def column(offset: int) -> list[int]:
         return words[offset // 8 :: size // 8].tolist()
 
-    # A small vector has its length at 8, in 32 bits, and its first items from 16 on.
+    # A c10::SmallVector has its 32-bit length at offset 8, and its inline items from offset 16 on.
     sizes = at["sizes"]
     raw = zip(
         *map(column, (at["group_id"], at["name"] + 8, at["input_dims"] + 16)),
@@ -47,7 +50,11 @@ def columns_of(slab: bytes, first: int, at: Layout) -> Columns:
 
 
 def gpu_seconds(entry_tail: bytes, offset: int = 0) -> float:
-    """From the bytes at an entry's `is_p2p`, which an optional float follows: milliseconds."""
+    """An entry's duration on the GPU in seconds, or 0 if it has none.
+
+    `offset` is that of the entry's `is_p2p`, which is followed by an optional float of
+    milliseconds.
+    """
     milliseconds, known = struct.unpack_from("<4xf?", entry_tail, offset)
     return milliseconds / 1000 if known and 0 < milliseconds < 1e8 else 0.0
 

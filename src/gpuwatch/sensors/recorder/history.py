@@ -12,7 +12,8 @@ from gpuwatch.sensors.recorder.arrivals import ArrivalLog
 from gpuwatch.sensors.recorder.reader import MAX_WINDOW, Reading, RecorderReader
 from gpuwatch.sensors.recorder.statuses import Status
 
-# Finished entries. Each is walked at every tick, so ranks with a small budget keep fewer.
+# How many finished entries are kept. Every tick goes through all of them, so a rank with a small
+# decoding budget keeps fewer.
 _KEEP, _KEEP_AMONG_MANY, _SMALL_BUDGET = 256, 96, 32
 _WATCHDOG_PERIOD, _PINNED = 1.0, 8
 
@@ -22,12 +23,13 @@ class History:
         self.reader = reader
         self._entries: dict[int, Collective] = {}
         self._group_ids: dict[str, int] = {}
-        self._began: dict[str, int] = {}  # the first entry of each group that was made again
+        self._began: dict[str, int] = {}  # for each re-created group, the id of its first entry
         self._statuses: dict[int, Status] = {}
         self._read_at: float | None = None
         self._total = 0
         self.arrivals = ArrivalLog()
-        self._repeated: set[int] = set()  # the ids of entries whose line is not yet their own
+        # The ids of repeats, which still carry the stack frames of an earlier call like them.
+        self._repeated: set[int] = set()
         self._pinned: deque[int] = deque(maxlen=_PINNED)
         self.uncompared: list[Collective] = []  # every new collective, until `Agreement` takes it
         self.on = False
@@ -50,7 +52,7 @@ class History:
 
     @property
     def transfers(self) -> dict[str, int] | None:
-        """How many it has posted on each connection; None if some went unseen."""
+        """The rank's count of sends or receives on each connection; None if any went unseen."""
         if (posted := self.reader.posted) is None:
             return None
         names = {number: name for name, number in self._group_ids.items()}
@@ -66,7 +68,8 @@ class History:
             return entry
         if entry.started is False and status.started >= entry.seq:
             return replace(entry, started=True)
-        # A send or receive that is captured into a CUDA graph is recorded, but never launched.
+        # A send or receive that is captured into a CUDA graph is recorded, but never launched. It
+        # is taken as done once the watchdog has no work left.
         captured = entry.peer is not None and status.drained and entry.id > last_finished
         return replace(entry, done=True) if captured else entry
 
@@ -100,7 +103,10 @@ class History:
             self.arrivals.add(columns, (entry for _, entry in reading.entries), names)
 
     def complete(self, pinned: Collective | None = None) -> None:
-        """Gives each repeat its own line. A `pinned` one is kept, however many have followed it."""
+        """Decodes the repeats in full, so that each has its own stack frames.
+
+        A `pinned` entry is put back if need be, and is kept however many entries follow it.
+        """
         if pinned is not None and pinned.id not in self._entries:
             at = min(pinned.at - time.time() + time.monotonic(), time.monotonic())
             self._entries = dict(
@@ -114,7 +120,10 @@ class History:
         self._repeated.clear()
 
     def abandon(self, group: str) -> None:
-        """Nothing retires what was in flight, or not yet seen to finish, when a group ended."""
+        """Marks the unfinished entries of a group that has ended as done.
+
+        torch never retires what was in flight, or not yet seen to finish, when a group ended.
+        """
         for entry in self._entries.values():
             if entry.group == group and not entry.done:
                 self._entries[entry.id] = replace(entry, done=True)
@@ -141,7 +150,8 @@ class History:
         entries = list(self._entries.values())
         old, recent = entries[:-keep], entries[-keep:]
         groups = set(map(attrgetter("group"), recent))
-        # Whether the entry is in flight, or the batch that it is a piece of.
+        # Whether an entry is in flight. A piece of a batch takes the state of the entry that closes
+        # the batch, which comes after it.
         in_flight = next((not entry.done for entry in recent if not entry.piece), False)
         for entry in reversed(old):
             in_flight = in_flight if entry.piece else not entry.done

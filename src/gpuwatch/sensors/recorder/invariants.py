@@ -1,6 +1,6 @@
-"""What every real entry satisfies, and one that is read through a wrong layout does not.
+"""Checks that every real entry passes, and that an entry read through a wrong layout fails.
 
-They are asked only of an inferred layout, where two swapped fields would otherwise go unnoticed.
+They are made only for an inferred layout, where two swapped fields would otherwise go unnoticed.
 """
 
 import math
@@ -12,11 +12,11 @@ from gpuwatch.sensors.recorder.layouts import Layout
 from gpuwatch.system.memory import Block
 
 _YEAR = 365 * 86400
-_MAX_GROUPS = 1 << 20  # which is also below any address on the heap
+_MAX_GROUPS = 1 << 20  # this is also lower than any heap address, so it tells ids from pointers
 
 
 def hold(entry: Collective, raw: Block, at: Layout) -> bool:
-    """`entry.at` is wall-clock time."""
+    """Whether one entry is plausible. `entry.at` must still be wall-clock time."""
     transfers, operations = raw.word(at["p2p_seq"]), raw.word(at["op_seq"])
     is_transfer = entry.op in ("send", "recv")
     inputs, outputs = (sum(map(math.prod, side)) for side in (entry.inputs, entry.outputs))
@@ -24,7 +24,8 @@ def hold(entry: Collective, raw: Block, at: Layout) -> bool:
         abs(entry.at - time.time()) < 10 * _YEAR
         and 0.1 <= (entry.timeout or 0) < 10 * _YEAR
         and raw.word(at["group_id"]) < _MAX_GROUPS <= raw.word(at["traceback"])
-        and entry.group not in ("default_pg", "undefined")  # the descriptions beside a name
+        # These are descriptions of groups, which torch stores next to the group's name.
+        and entry.group not in ("default_pg", "undefined")
         # Each counter counts from 1, and the count of all operations may count from 0.
         and 0 < (transfers if is_transfer else entry.seq + entry.p2p) <= operations + 1
         and max(entry.seq, transfers) <= operations + 1
@@ -37,5 +38,8 @@ def hold(entry: Collective, raw: Block, at: Layout) -> bool:
 
 
 def hold_across(entries: Sequence[Collective]) -> bool:
-    """A job has a few timeouts. A counter in their place would have a value for each entry."""
+    """Whether the entries' timeouts are plausible when taken together.
+
+    A job has only a few timeouts. A counter misread as the timeout would differ in every entry.
+    """
     return len({entry.timeout for entry in entries}) <= max(16, len(entries) // 4)

@@ -13,7 +13,8 @@ from gpuwatch.system.memory import UnreadableError
 Layout = dict[str, int]
 HEADER = "include/torch/csrc/distributed/c10d/FlightRecorder.hpp"
 
-# A container's 2.9.0a0 was cut from main before 2.9, and a bare 2.9.0 is someone else's build.
+# Matches only the version of an official wheel. A container's 2.9.0a0 was cut from main before 2.9,
+# and a 2.9.0 with no suffix is someone else's build.
 _OFFICIAL = re.compile(r"(\d+\.\d+)\.\d+\+(?:cpu|cu\d+|rocm[\d.]+|xpu)")
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
 _MAX_FILE = 1 << 18
@@ -28,9 +29,9 @@ class Build(NamedTuple):
 
 
 class Choice(NamedTuple):
-    layouts: list[Layout]  # the ring's own contents decide among them
-    inferred_from: str | None = None  # None for a build that is in the table
-    needs_proof: bool = False  # no header confirms them, so the ring's entries must
+    layouts: list[Layout]  # the candidates, among which the ring's contents decide
+    inferred_from: str | None = None  # None for an official wheel whose layout was measured
+    needs_proof: bool = False  # no header confirms the layouts, so the ring's entries must
 
 
 @functools.cache
@@ -39,7 +40,7 @@ def known_layouts() -> dict[str, Layout]:
 
 
 def read_build(pid: int, package: str) -> Build:
-    """`package` is torch's folder, as the process sees it."""
+    """Reads torch's version and header. `package` is torch's folder, as the process sees it."""
 
     def read(name: str) -> str | None:
         path = f"/proc/{pid}/root{package}/{name}"
@@ -56,7 +57,7 @@ def read_build(pid: int, package: str) -> Build:
 
 
 def fingerprint(header: str) -> int:
-    """A checksum of the recorder's data members, from its entry to the last one that is read."""
+    """A checksum of the header's data members, from `struct Entry` to the last that is read."""
     members = header.partition("struct Entry")[2].partition("all_pg_status_;")[0]
     statements = (part.partition("=")[0] for part in _COMMENT.sub("", members).split(";"))
     declarations = ("".join(part.split()) for part in statements if "(" not in part)

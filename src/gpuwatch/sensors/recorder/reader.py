@@ -44,7 +44,7 @@ class _Ring(NamedTuple):
 
 
 class Entry(NamedTuple):
-    group_id: int  # local to the process; a re-created group keeps its name but not this
+    group_id: int  # local to the process; a re-created group keeps its name but gets a new id
     collective: Collective  # its `at` is wall-clock time
 
 
@@ -52,14 +52,17 @@ class Reading(NamedTuple):
     total: int
     entries: list[Entry]
     retired: set[int]  # ids of earlier entries that have finished since
-    statuses: dict[int, Status]  # by group id, where something is unfinished
+    statuses: dict[int, Status]  # by group id, for the groups that have unfinished entries
     reset: bool = False
     columns: Sequence[Columns] = ()  # of every new entry, decoded or not
-    repeats: Sequence[Collective] = ()  # finished ones that were known by their raw bytes
+    repeats: Sequence[Collective] = ()  # finished entries that were recognised, and not decoded
 
 
 class RecorderReader:
-    """`nccl` is for the older NCCL backend, which has a recorder and conventions of its own."""
+    """Reads the new entries of one Flight Recorder.
+
+    `nccl` is True for the older NCCL backend, which has a recorder and conventions of its own.
+    """
 
     def __init__(
         self,
@@ -74,9 +77,10 @@ class RecorderReader:
     ) -> None:
         self._memory, self._pointer, self._at = memory, pointer, layout
         self._nccl, self._inferred = nccl, inferred
-        self.retires = retires  # if not, every entry is taken as finished
-        self.posted: Counter[_Connection] | None = Counter()  # None once an entry has gone unseen
-        self.gpu_seconds: float | None = None  # in collectives, where NCCL's timing is on
+        self.retires = retires  # if torch retires no entries, every entry is taken as finished
+        # The count of transfers on each connection. None once an entry has gone unseen.
+        self.posted: Counter[_Connection] | None = Counter()
+        self.gpu_seconds: float | None = None  # total time in collectives, if NCCL's timing is on
         self._cursor = 0
         self._epoch = 0
         self._pending: dict[int, int] = {}  # entry id -> group id
@@ -87,14 +91,14 @@ class RecorderReader:
         self._repeats = Repeats(memory, layout)
 
     def read(self, budget: int) -> Reading | None:
-        """None while the recorder is off or unused.
+        """What is new in the ring since the last read, or None while the recorder is off or unused.
 
-        Decodes the new entries that diagnosis can't do without: the unfinished ones, and the
-        last of each group. Of the rest, it decodes up to `budget` that are no repeats.
+        Decodes the new entries that diagnosis can't do without: the unfinished ones, and the last
+        of each group. Of the rest, it decodes up to `budget` that are not repeats of a known call.
         """
         if not (recorder := self._memory.word(self._pointer)):
             return None
-        if time.monotonic() > self._caches_until:  # code addresses can be reused
+        if time.monotonic() > self._caches_until:  # the caches expire, as addresses can be reused
             if self._sites:
                 self._sites.forget()
             self._shared.clear()
@@ -180,7 +184,10 @@ class RecorderReader:
         *,
         exact: bool,
     ) -> list[Collective]:
-        """Adds to `decoded`, and returns the repeats, the newest first."""
+        """Decodes up to `budget` more entries into `decoded`, and returns the repeats.
+
+        It works from the newest entry to the oldest. With `exact`, no entry is taken as a repeat.
+        """
         size, repeats, budget = self._at["entry_size"], [], budget + len(decoded)
         for start, data in reversed(slabs):
             for index in reversed(range(len(data) // size)):
@@ -200,12 +207,12 @@ class RecorderReader:
         return repeats
 
     def _is_intact(self, ring: _Ring, entry_id: int) -> bool:
-        """The writer has not yet come round to its slot again."""
+        """Whether the entry is still in the ring: the writer has not yet reused its slot."""
         total = self._memory.word(self._memory.word(self._pointer) + self._at["count"])
         return entry_id > total - ring.capacity
 
     def decode(self, ids: Iterable[int]) -> list[Collective]:
-        """Earlier entries in full, as far as they are still in the ring."""
+        """Decodes the entries with these ids in full, except any that have been overwritten."""
         recorder, size = self._memory.word(self._pointer), self._at["entry_size"]
         if (ring := self._ring(recorder)) is None or ring.epoch != self._epoch:
             return []
@@ -214,7 +221,10 @@ class RecorderReader:
         return [entry for _, entry in filter(None, found) if self._is_intact(ring, entry.id)]
 
     def _add_timings(self, ring: _Ring, slabs: list[tuple[int, bytes]], retired: set[int]) -> None:
-        """An entry gets its duration as it is retired."""
+        """Adds newly finished entries' durations to `gpu_seconds`.
+
+        torch writes an entry's duration when it retires the entry.
+        """
         size, at = self._at["entry_size"], self._at["is_p2p"]
         total = self.gpu_seconds or 0.0
         for _, data in slabs:
@@ -236,16 +246,20 @@ class RecorderReader:
         unfinished = (e.group_id for e in decoded.values() if e and not e.collective.done)
         statuses = {}
         for group_id in {*pending.values(), *unfinished}:
-            with contextlib.suppress(UnreadableError):  # they only add detail
+            with contextlib.suppress(UnreadableError):  # a status only adds detail
                 statuses[group_id] = read_status(self._memory, recorder, group_id, self._at)
         return statuses
 
     def _transfers(self, ring: _Ring, start: int, slab: bytes) -> Iterator[tuple[int, _Connection]]:
-        """Every send and receive, decoded or not: only counting shows which belong together."""
+        """Yields the id and connection of every send and receive in a slab, decoded or not.
+
+        Only counting all of them shows which send belongs with which receive.
+        """
         flags = slab[self._at["is_p2p"] :: self._at["entry_size"]]
         for index in itertools.compress(itertools.count(), flags):
             block = self._block(ring, start + index, slab, index)
-            with contextlib.suppress(UnreadableError):  # it was overwritten, which is noticed later
+            # An unreadable entry has been overwritten, which `_read` notices afterwards.
+            with contextlib.suppress(UnreadableError):
                 name = parse_name(block.string(self._at["name"]))
                 if name is not None and name[2] is not None:
                     yield start + index, (block.word(self._at["group_id"]), name[1], name[2])
@@ -302,7 +316,7 @@ class RecorderReader:
         return Block(self._memory, address, slab[index * size : (index + 1) * size])
 
     def _entry(self, ring: _Ring, entry_id: int, slab: bytes, index: int) -> Entry | None:
-        """None if the slot does not hold a sound entry with this id."""
+        """Decodes one entry. None if the slot does not hold a valid entry with this id."""
         at, block = self._at, self._block(ring, entry_id, slab, index)
         done, p2p = block.data[at["retired"]], block.data[at["is_p2p"]]
         number, seq, created, timeout, timed, event, traceback, group_id = self._scalars(
@@ -323,7 +337,7 @@ class RecorderReader:
             self._sites.of(traceback, on_gpu=name[0] != "gloo") if self._sites else None,
             is_p2p=bool(p2p),
             done=bool(done) or not self.retires,
-            piece=self._nccl and not done and not event,  # only a piece has no events
+            piece=self._nccl and not done and not event,  # only a batch's piece has no events
             follows_transfer=lambda: self._follows_transfer(ring, entry_id, seq),
             started=False if timed else None,
             id=entry_id,

@@ -29,7 +29,10 @@ _BLOCKING_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 
 class Recorders:
-    """Each is named after its library, or after its backend if it is in the registry."""
+    """The Flight Recorders of one process, with a history for each.
+
+    A recorder is named after its library, or after its backend if it is in torch's registry.
+    """
 
     def __init__(self, pid: int, memory: Memory, environment: Callable[[], dict[str, str]]) -> None:
         self._pid, self._memory, self._environment = pid, memory, environment
@@ -48,7 +51,7 @@ class Recorders:
         objects: Objects | None,
         package: Callable[[], str],
     ) -> None:
-        """Takes up the libraries that are new. `package` gives torch's folder."""
+        """Finds the recorders in newly loaded libraries. `package` gives torch's folder."""
         self._objects = objects
         for name in sorted(INSTANCES.keys() & libraries.keys() - self._opened):
             self._opened.add(name)
@@ -90,7 +93,11 @@ class Recorders:
                 self.problems[name] = str(error)
 
     def _registered(self) -> Iterator[tuple[str, int]]:
-        """A libstdc++ unordered_map is one linked list, of nodes that never move."""
+        """Yields each backend in the registry but gloo, and where its recorder's address is kept.
+
+        The registry is a libstdc++ unordered_map, which is one linked list of nodes that never
+        move.
+        """
         node = self._memory.word(self._registry + 16) if self._registry else 0
         for _ in range(_MAX_BACKENDS):
             if not node:
@@ -110,7 +117,7 @@ class Recorders:
             objects=self._objects,
             nccl=legacy,
             inferred=self.choice.inferred_from is not None,
-            # In blocking-wait mode that backend has no watchdog, which is what retires entries.
+            # In blocking-wait mode the older NCCL backend has no watchdog to retire its entries.
             retires=not legacy or self._setting(_BLOCKING_VARIABLES)[:1] not in ("1", "y", "t"),
         )
         fitting = self.choice.layouts
@@ -138,15 +145,16 @@ class Recorders:
             return "unreadable"
         if self.histories:
             return "on" if any(history.on for history in self.histories.values()) else "off"
-        # NCCL's is made with the first communicator, which a rank can hang in setting up.
+        # NCCL's recorder is made with the first communicator, and a rank can hang while setting
+        # that up. So a missing recorder need not mean that recording is off.
         awaited = len(self._opened) > 1 and self._setting(_SIZE_VARIABLES) != "0"
         return "unused" if awaited else "off"
 
 
 def _is_borne_out(reader: RecorderReader) -> bool:
-    """Whether the ring confirms the layout.
+    """Whether the ring confirms the reader's layout.
 
-    That takes a finished entry, as only one of those shows where the "retired" flag is.
+    The ring must hold a finished entry, as only a finished entry shows where the "retired" flag is.
     """
     try:
         reading = reader.read(MAX_WINDOW)

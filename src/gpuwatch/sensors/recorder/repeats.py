@@ -1,4 +1,4 @@
-"""Knows a finished collective by its raw bytes, so that one which repeats is not decoded again."""
+"""Recognises a finished collective by its raw bytes, so that a repeat is not decoded again."""
 
 import operator
 import struct
@@ -9,17 +9,20 @@ from gpuwatch.model.collectives import Collective
 from gpuwatch.sensors.recorder.layouts import Layout
 from gpuwatch.system.memory import Memory
 
-_LARGEST = 1024  # bytes, of one part of a key
+_LARGEST = 1024  # the most bytes in one part of a key
 _REMEMBERED = 4096
 
 
 class Repeats:
-    """A repeat has its own number and time, and the line of the first call that was like it."""
+    """A cache of decoded collectives, keyed by their group, name, dtypes and shapes.
+
+    A repeat gets its own id, sequence number and time, but the stack frames of the cached call.
+    """
 
     def __init__(self, memory: Memory, at: Layout) -> None:
         self._memory, self._at = memory, at
         scalars = [at[name] // 8 for name in ("id", "seq", "created", "group_id")]
-        # Each of these has a pointer, and after it a length or an end.
+        # Each of these fields is a pointer, followed by a length or an end pointer.
         parts = "name", "input_dtypes", "input_dims", "output_dims", "sizes"
         self._fields = operator.itemgetter(
             *scalars, *(at[p] // 8 + n for p in parts for n in (0, 1))
@@ -28,7 +31,10 @@ class Repeats:
         self._known: dict[object, Collective] = {}
 
     def find(self, raw: bytes, address: int, entry_id: int) -> tuple[object, Collective | None]:
-        """The entry's key, if it can have one, and the entry itself if that key is known."""
+        """A raw entry's cache key and, if the key is known, the entry as a collective.
+
+        The key is None for an entry that can't be cached.
+        """
         number, seq, created, group, name, length, types, end, *vectors = self._fields(
             self._unpack(raw)
         )

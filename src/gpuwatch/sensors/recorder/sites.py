@@ -7,7 +7,7 @@ from gpuwatch.sensors.cpython.objects import Objects
 from gpuwatch.system.memory import UnreadableError
 
 _MAX_FRAMES = 256
-_CALLERS = 6  # frameworks wrap a call a few times over
+_CALLERS = 6  # calling functions that are examined, as frameworks wrap a call a few times over
 
 
 class Sites:
@@ -19,7 +19,7 @@ class Sites:
         self._known.clear()
 
     def of(self, traceback: int, *, on_gpu: bool) -> Site | None:
-        """None if it can't be read."""
+        """The call site in the traceback at this address, or None if it can't be read."""
         memory = self._objects.memory
         try:
             begin, end = memory.words(traceback + self._frames_offset, 2)

@@ -7,7 +7,9 @@ from gpuwatch.sensors.recorder.layouts import Layout
 from gpuwatch.system.memory import Block, Memory, UnreadableError
 
 _MAX_GROUPS = 4096
-_ROOT = 16  # in a libstdc++ std::map. A node has its children at 16, then its key and value.
+# The offset of the root node's pointer in a libstdc++ std::map. A node has its two children at
+# offset 16, and then its key and value.
+_ROOT = 16
 
 
 class Status(NamedTuple):
@@ -25,7 +27,7 @@ def read_status(memory: Memory, recorder: int, group_id: int, at: Layout) -> Sta
                 struct.unpack_from("<q", block.data, at[name])[0]
                 for name in ("enqueued", "started", "completed")
             )
-            # Transfers and collectives are numbered apart, so equal numbers alone prove nothing.
+            # Transfers and collectives are numbered separately, so the names must match too.
             same_work = block.string(at["enqueued_name"]) == block.string(at["completed_name"])
             return Status(started, enqueued == completed and same_work)
         node = left if group_id < key else right

@@ -1,1 +1,1 @@
-"""Samples stacks many times a second, with no pause."""
+"""Samples stacks many times a second, without pausing the process."""

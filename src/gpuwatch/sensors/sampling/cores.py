@@ -9,14 +9,14 @@ from typing import NamedTuple
 from gpuwatch.model.samples import Cores
 from gpuwatch.system import procfs
 
-_BUSY = 0.25  # the share of its time for which a busy thread wants a core
+_BUSY = 0.25  # a thread is busy if it runs or waits for a core for over this share of the time
 
 
 class _Reading(NamedTuple):
     at: float
-    threads: dict[int, tuple[float, float]]  # seconds on a core, and waiting for one
+    threads: dict[int, tuple[float, float]]  # by tid: seconds on a core, and seconds queued
     throttled: float
-    idle: float  # seconds, of the cores that it may use
+    idle: float  # idle seconds, summed over the cores that the process may use
 
 
 class CoreMeter:
@@ -62,13 +62,14 @@ class CoreMeter:
         return _Reading(time.monotonic(), threads, throttled, idle / procfs.TICKS)
 
     def _cgroups(self) -> Iterator[str]:
-        """The quota may be that of any cgroup above it."""
+        """The process's cgroup and those above it, any of which may set the CPU quota."""
         return procfs.cgroups_above(procfs.cgroup_directory(self._pid, "cpu"))
 
     def _quotas(self) -> Iterator[float]:
         for cgroup in self._cgroups():
             for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-                with contextlib.suppress(OSError, ValueError):  # "max" is no number
+                # "max", for no quota, raises ValueError.
+                with contextlib.suppress(OSError, ValueError):
                     words = b" ".join(procfs.read(f"{cgroup}/{name}") for name in files).split()
                     quota, period = map(int, words)
                     if quota > 0:

@@ -16,16 +16,18 @@ from gpuwatch.sensors.target import Target
 from gpuwatch.system.memory import UnreadableError
 
 log = logging.getLogger(__name__)
-_MEASURE_EVERY = 200  # rounds
+_MEASURE_EVERY = 200  # rounds between the slower measurements
 
 
 class Plan(NamedTuple):
     pause: float  # seconds between rounds, on average
-    share: float  # of a core. Rounds are further apart if they would take more.
-    rounds: int | None = None  # or until it is stopped
+    # The most of one core that sampling may use. Rounds are spaced out to stay within it.
+    share: float
+    rounds: int | None = None  # how many to take; None goes on until the profiler is stopped
     helpers: bool = True
-    kept: int = 4096  # samples of each thread
-    whole_life: bool = True  # past that number they are thinned out, or else the oldest are dropped
+    kept: int = 4096  # how many samples of each thread are kept
+    # What happens beyond `kept` samples: True thins them out evenly, and False drops the oldest.
+    whole_life: bool = True
 
 
 class Profiler:
@@ -39,7 +41,7 @@ class Profiler:
         self._stopped = True
 
     def recordings(self) -> list[Recording]:
-        """So far. Any thread may ask."""
+        """What has been recorded of each rank so far. Any thread may call this."""
         return [each for sampler in self._samplers if (each := sampler.recording()).samples]
 
     def _run(self, ranks: Sequence[tuple[Target, RankState]]) -> None:
@@ -72,8 +74,9 @@ class Profiler:
                     sampler.thin(plan.kept, evenly=plan.whole_life)
                 pause, held = (2 * pause, held // 2) if plan.whole_life else (pause, plan.kept)
             before, spent = spent, time.thread_time()
-            # The pause goes by the mean cost of a round. A longer one after each costly new stack
-            # would bias the samples against what follows it.
+            # The pause depends on the mean cost of a round, not on the last round's. A new stack is
+            # costly to decode, and a longer pause after it would under-sample the code that
+            # follows.
             cost += (spent - before - cost) / min(number, 50)
             # Uneven pauses, so that the samples don't keep time with the job's steps.
             due += max(pause, min(1.0, cost / plan.share)) * random.uniform(0.5, 1.5)

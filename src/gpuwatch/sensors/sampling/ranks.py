@@ -16,7 +16,7 @@ from gpuwatch.sensors.target import GPU_DRIVERS, Target
 from gpuwatch.system import procfs
 from gpuwatch.system.memory import UnreadableError
 
-_HELPERS = 4  # that are sampled, in turn
+_HELPERS = 4  # the most workers and other threads that are sampled, taking turns
 _KEPT_HELPERS, _KEPT_COUNTS = 64, 256
 _HELP_EVERY, _COUNT_EVERY, _LOOK_EVERY = 3, 25, 50  # rounds
 _NO_WORKER = re.compile(rb"resource_tracker|compile_worker|wandb|tensorboard")
@@ -24,7 +24,7 @@ _COMPILES = "torch._dynamo.convert_frame", "FRAME_COMPILE_COUNTER"
 
 
 class RankSampler:
-    """Raises OSError or UnreadableError once the process has ended."""
+    """Samples one rank. Raises OSError or UnreadableError once its process has ended."""
 
     def __init__(self, target: Target, rank: RankState, *, helpers: bool) -> None:
         if target.python is None or not (threads := target.python_threads()):
@@ -61,7 +61,7 @@ class RankSampler:
                 self._live.remove(name)
 
     def measure(self) -> None:
-        """What changes slowly, or costs too much for each round."""
+        """Updates the readings that change slowly, or cost too much to take in every round."""
         self._cores = self._meter.since_the_start()
         if self._with_helpers:
             threads = (name for name in self._helpers if name.startswith("thread"))
@@ -77,7 +77,7 @@ class RankSampler:
                 )
 
     def thin(self, kept: int, *, evenly: bool) -> None:
-        """Keeps every other sample, or else only the latest."""
+        """Drops every other sample if `evenly`, or else all but the latest `kept`."""
         for sampler in (self._lead, *self._helpers.values()):
             sampler.samples = sampler.samples[::2] if evenly else sampler.samples[-kept:]
 
@@ -121,7 +121,7 @@ class RankSampler:
                 self._helpers[name] = ThreadSampler(self._stacks, thread)
 
     def _children(self) -> list[int]:
-        """Those of its lead thread, which is the one that starts a loader's workers."""
+        """The child processes of the lead thread, which is what starts a data loader's workers."""
         try:
             listed = procfs.read(f"/proc/{self._rank.pid}/task/{self._lead.tid}/children").split()
         except FileNotFoundError:  # some kernels are built without that file
@@ -129,7 +129,11 @@ class RankSampler:
         return list(map(int, listed))
 
     def _enrol(self, pid: int) -> bool:
-        """Whether it is a worker. Only the first few are opened, and the rest are taken to be."""
+        """Whether a child process is a worker. Starts to sample it if there is room.
+
+        Only the first few workers are opened. Any further child is assumed to be a worker, unless
+        its command line rules that out.
+        """
         if f"worker {pid}" in self._helpers or pid in self._ignored:
             return pid not in self._ignored
         try:
@@ -151,14 +155,18 @@ class RankSampler:
 
 
 def _lead_of(threads: list[PyThread], rank: RankState) -> PyThread:
-    """The one that makes its collectives. Else the main one, unless that only joins others."""
+    """The rank's lead thread, which is the thread that makes its collectives.
+
+    Failing that it is the main thread, unless the main thread only waits to join other threads.
+    """
     newest = rank.last_collective
     site = {(frame.file, frame.function) for frame in newest.frames} if newest else set()
 
     def likelihood(thread: PyThread) -> tuple[int, bool, bool, int]:
         frames = [each.frame for each in thread.frames]
         own = [each for each in thread.frames if is_user_frame(each.frame)]
-        # A running thread's frames may have been cut short, so the main one need show none.
+        # A running thread's frames may have been read only in part, so the main thread counts as
+        # working even if it shows none of the user's frames.
         works = (bool(own) or thread.tid == rank.pid) and not meanings.shows(
             "joins_threads", meanings.on_top(frames)
         )

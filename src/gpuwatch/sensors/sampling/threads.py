@@ -14,7 +14,7 @@ from gpuwatch.sensors.cpython.quick import QuickReader, RawStack
 from gpuwatch.system import procfs
 from gpuwatch.system.memory import UnreadableError
 
-_REMEMBERED = 4096  # stacks
+_REMEMBERED = 4096  # the most distinct stacks that are cached
 _CALLS = {
     Call.PEERS: re.compile(r"\.wait\(\)"),
     Call.GPU: re.compile(r"\.(item|cpu|tolist|cuda|to)\(|synchronize\(|block_until_ready\("),
@@ -25,7 +25,7 @@ _READS |= {"recvfrom", "getdents"}
 
 
 class Stacks:
-    """One process's, each decoded once."""
+    """A cache of one process's stacks, so that each is decoded only once."""
 
     def __init__(self, python: Interpreter) -> None:
         self.pid, self.reader = python.pid, QuickReader(python)
@@ -57,7 +57,7 @@ class Stacks:
 
 
 def _is_known(frame: Frame) -> bool:
-    """Its name says all that its text could, so its file need not be read."""
+    """Whether the frame's names say all that its source line could, so no file need be read."""
     return is_stdlib(frame.file or "") or phase_shown([frame]) not in (None, Phase.COMPUTE)
 
 
@@ -71,7 +71,7 @@ class ThreadSampler:
         weakref.finalize(self, os.close, self._stat)
 
     def take(self) -> None:
-        """Raises OSError if the thread has ended."""
+        """Adds one sample of the thread's stack and state. Raises OSError if it has ended."""
         stacks, state = self._stacks, self._state()
         for _ in range(2):
             try:
@@ -80,16 +80,16 @@ class ThreadSampler:
                     self.samples.append(Sample(stacks.of(raw), state, collecting))
                     return
             except UnreadableError:
-                continue  # it returned from a frame while that was being read
+                continue  # the thread returned from a frame while that frame was being read
 
     def is_dormant(self) -> bool:
-        """It has hardly woken since its sampling began, so it feeds nobody."""
+        """Whether the thread has hardly woken since sampling began, and so can't feed the job."""
         turns, first = self._turns(), self._first_turns
         never_seen_to_run = all(sample.thread is not Thread.RUNS for sample in self.samples)
         return turns is not None and first is not None and turns - first < 5 and never_seen_to_run
 
     def _turns(self) -> int | None:
-        """How often it has been put on a core."""
+        """How many times the thread has been scheduled on a core."""
         with contextlib.suppress(OSError, IndexError):
             return int(
                 procfs.read(f"/proc/{self._stacks.pid}/task/{self.tid}/schedstat").split()[2]
