@@ -14,13 +14,15 @@ from gpuwatch.system import procfs
 class Entry:
     incident: Incident
     seen: float
-    resumed: bool = False  # left open by an earlier process, and neither found again nor disproved
-    # It stays open until then, as it takes that long to be found again.
+    # An earlier process left the incident open, and this one has neither found it again nor
+    # disproved it.
+    resumed: bool = False
+    # The incident stays open until this time, as finding its condition again takes that long.
     stands_until: float = -math.inf
-    missed: int = 0  # ticks in a row that have not found it
-    ending: Ending | None = None  # of its job, as last seen
+    missed: int = 0  # ticks in a row that have not found the condition
+    ending: Ending | None = None  # how the incident's job ended, as last seen
     saved: float = -math.inf
-    # The account of its culprits before the present one, and when that was replaced.
+    # The incident as it was before its culprits last changed, and the time of that change.
     earlier: tuple[Incident, float] | None = None
 
 

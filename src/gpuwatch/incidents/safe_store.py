@@ -21,13 +21,16 @@ from gpuwatch.model.report import Source
 
 T = TypeVar("T")
 _RETRY, _PRUNE_EVERY, _DAMAGE_SHOWN = 2.0, 3600.0, 86400.0  # seconds
-_MAX_UNSAVED = 200  # of resolved incidents; open ones are all kept
-_LONGEST_TURN = 1.0  # seconds for which another watch is waited for
+_MAX_UNSAVED = 200  # the most resolved incidents that wait in memory; open ones are all kept
+_LONGEST_TURN = 1.0  # seconds to wait for another watch to release the lock
 _REMEDY = "Incidents are kept in memory, and stored once that is fixed. Or set GPUWATCH_STATE_DIR."
 
 
 class SafeStore:
-    """`current` gives the open incidents, which a new file needs when the old one is damaged."""
+    """Wraps the store, so that a failure becomes a `problem` and unsaved incidents wait in memory.
+
+    `current` gives the open incidents, which are written to the new file if the old one is damaged.
+    """
 
     def __init__(
         self, directory: Path | None, caps: StoreConfig, current: Callable[[], Iterable[Incident]]
@@ -35,7 +38,7 @@ class SafeStore:
         self._store = Store(directory) if directory else None
         self._current = current
         self.caps = caps
-        self.seconds = 0.0  # that its last use took
+        self.seconds = 0.0  # how long the last use of the store took
         self._unsaved: dict[str, Incident] = {}
         self._failure: Source | None = None
         self._full = False
@@ -49,7 +52,7 @@ class SafeStore:
         return self._failure
 
     def use(self, action: Callable[[Store], T]) -> T | None:
-        """None if there is no store, or it fails."""
+        """The result of `action` on the store. None if there is no store, or it fails."""
         if self._store is None or time.monotonic() < self._retry_at:
             return None
         began = time.monotonic()
@@ -81,7 +84,10 @@ class SafeStore:
 
     @property
     def exists(self) -> bool:
-        """An empty file, which is all that a full disk lets one make, holds no incident."""
+        """Whether there is a store file that may hold incidents.
+
+        An empty file, which is all that can be made on a full disk, does not count.
+        """
         try:
             return self._store is not None and self._store.path.stat().st_size > 0
         except OSError as error:
@@ -89,9 +95,9 @@ class SafeStore:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """A lock that watches which share the store take in turn.
+        """Holds a lock that keeps out the other watches that share this store.
 
-        A holder that is stuck is not waited for.
+        If another holder is stuck, this goes ahead without the lock after a short wait.
         """
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):

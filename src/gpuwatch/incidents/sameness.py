@@ -1,4 +1,4 @@
-"""Whether a finding is about what an incident already tells, and whether it is news."""
+"""Whether a finding is about the same thing as a known incident, and whether it adds anything."""
 
 from gpuwatch.model.incidents import SEVERITY_ORDER, Finding, Incident
 from gpuwatch.model.kinds import Kind
@@ -13,8 +13,9 @@ def is_milder(finding: Finding, other: Finding) -> bool:
 
 
 def alerts_again(finding: Finding, acknowledged: Incident) -> bool:
-    """Whether an acknowledged incident must alert again: for a new event, or a graver or different
-    condition.
+    """Whether an acknowledged incident must alert again.
+
+    It must for a new event, and for a condition that is graver or different.
     """
     kind, _, culprits = finding.headline
     known_kind, _, known_culprits = acknowledged.headline
@@ -23,7 +24,7 @@ def alerts_again(finding: Finding, acknowledged: Incident) -> bool:
 
 
 def is_read_again(finding: Finding, incident: Incident) -> bool:
-    """Whether it is an event that is already known.
+    """Whether the finding is a second reading of the event that the incident already records.
 
     An Xid comes both from the driver and from the kernel log, which is read again at each start.
     """
@@ -33,9 +34,9 @@ def is_read_again(finding: Finding, incident: Incident) -> bool:
 
 
 def is_same_hang(finding: Finding, incident: Incident) -> bool:
-    """Whether two watches have found one hang.
+    """Whether a finding and an incident are the same hang, perhaps found by different watches.
 
-    They can have different names for the job, or each see only a part of it.
+    Two watches can have different names for the job, or each see only a part of it.
     """
     if not (finding.is_about_a_hang and incident.is_about_a_hang) or incident.event:
         return False
@@ -47,8 +48,8 @@ def is_same_hang(finding: Finding, incident: Incident) -> bool:
 def is_same_death(finding: Finding, incident: Incident) -> bool:
     pids = {culprit.pid for culprit in finding.culprits} - {None}
     alike = incident.job == finding.job or any(c.pid in pids for c in incident.culprits)
-    # A restarted job has the same rendezvous, so only a recent failure can be the cause of this
-    # one.
+    # A restarted job has the same rendezvous, so an incident with that rendezvous can be the cause
+    # of this failure only if it is recent.
     fresh = (wall_time() - incident.updated_at).total_seconds() < _FRESH_CAUSE
     meets = finding.meeting is not None and finding.meeting == incident.meeting
     alike |= finding.consequence and fresh and meets

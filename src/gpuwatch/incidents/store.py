@@ -45,7 +45,7 @@ class DamagedStoreError(StoreError):
 
 
 class FullStoreError(StoreError):
-    """There may be no room on its disk."""
+    """The store failed in a way that suggests that its disk is full."""
 
 
 def without_evidence(incident: Incident) -> Incident:
@@ -57,7 +57,7 @@ def make_directory(directory: Path) -> None:
 
 
 def open_private(path: Path) -> int:
-    """A file that only the folder's owner may read, even when root is the one to make it."""
+    """Opens or creates a file that only the folder's owner may read, even if root creates it."""
     fd = os.open(path, os.O_CREAT | os.O_RDONLY | os.O_CLOEXEC, 0o600)
     status, folder = os.fstat(fd), path.parent.stat()
     with contextlib.suppress(OSError):  # not ours to change, or a file system without owners
@@ -69,10 +69,11 @@ def open_private(path: Path) -> int:
 
 
 class Store:
-    """Several gpuwatch processes may share one. Callers keep one thread in it at a time.
+    """The SQLite file of incidents, which several gpuwatch processes may share.
 
-    Where a method takes `user`, it sees only that user's incidents and the node's. One that is
-    `brief` may keep the others out while it is open, which lets it be read on a full disk.
+    Only one thread may use an instance at a time. A method that takes `user` sees only that user's
+    incidents and the node's. A `brief` instance may lock other processes out while it is open,
+    which lets it read the file on a full disk.
     """
 
     def __init__(self, directory: Path, *, brief: bool = False) -> None:
@@ -84,7 +85,8 @@ class Store:
 
     def _connect(self, *, alone: bool = False) -> sqlite3.Connection:
         make_directory(self.path.parent)
-        # Closing any descriptor of a file drops this process's locks on it, SQLite's included.
+        # The file is opened here only if it must be. Closing any descriptor of a file drops this
+        # process's locks on that file, SQLite's included.
         if not self.path.exists() or self.path.stat().st_mode & 0o077:
             os.close(open_private(self.path))
         self._inode = self.path.stat().st_ino
@@ -97,6 +99,7 @@ class Store:
             (version,) = db.execute("PRAGMA user_version").fetchone()
         except sqlite3.OperationalError as error:
             # Sharing a store takes a small file beside it, for which there may be no room.
+            # Exclusive locking needs no such file, so a `brief` store tries again with that.
             if alone or not self._brief or error.sqlite_errorcode & 0xFF not in _NO_ROOM:
                 raise
             self.close()
@@ -117,7 +120,7 @@ class Store:
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
             if self._db and not (self.path.exists() and self.path.stat().st_ino == self._inode):
-                self.close()  # it was removed, or set aside by another process
+                self.close()  # the file was removed, or set aside by another process
             yield self._db or self._connect()
         except StoreError:
             self.close()
@@ -138,12 +141,16 @@ class Store:
             raise DamagedStoreError(f"the incident store {self.path} is damaged")
 
     def set_aside(self) -> Path:
-        """Keep the damaged file whole, with its journal. The next call starts a new one."""
+        """Renames the damaged file and its journal, and returns the new path.
+
+        The next use of the store starts a new file.
+        """
         name = f"{self.path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
         while os.path.lexists(name):
             name += "+"
         try:
-            # Renamed while open, or closing would write the journal into it.
+            # The files are renamed before the connection is closed, because closing would write the
+            # journal into the damaged file.
             for suffix in _SUFFIXES:
                 with contextlib.suppress(FileNotFoundError):
                     os.rename(f"{self.path}{suffix}", f"{name}{suffix}")

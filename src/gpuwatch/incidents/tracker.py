@@ -1,7 +1,8 @@
 """Opens, updates and resolves incidents as findings come and go.
 
 A condition ends only on evidence that it is over: its processes are gone, or a watch that could
-have found it again has not. A reading that is missing, or still to come, ends nothing.
+have found it again has not. A reading that is missing, or still to come, ends nothing. A watch is
+any gpuwatch process that is watching, such as the daemon or a `gpuwatch run`.
 """
 
 import math
@@ -38,7 +39,8 @@ from gpuwatch.model.report import Source, wall_time
 from gpuwatch.model.text import digest
 from gpuwatch.system import procfs
 
-_GRACE = 1.5  # seconds that a condition may go unseen, so that one odd reading does not flap it
+# Seconds that a condition may go unseen, so that one odd reading does not close and reopen it.
+_GRACE = 1.5
 _HISTORY = 50
 _RUNS_HEAD_START, _CAUSES_HEAD_START, _SAME_DEATH = 10.0, 4.0, 60.0  # seconds
 _REFRESH = 30.0  # seconds between saves of a condition that takes a while to find
@@ -48,14 +50,17 @@ _UNREAD = Source(
     "the incidents that were open before this start can't be read",
     "See the source `store`.",
 )
-# Whether the watch now sees what an incident is about. It is also told whether that was resumed.
+# Tells whether the watch now has the readings that would show an incident's condition. The second
+# argument says whether the incident was resumed from an earlier process.
 Sees = Callable[[Incident, bool], bool]
 
 
 class IncidentTracker:
-    """`announce` gets each change worth a log line, after it is stored.
+    """Holds the open incidents, and keeps the store up to date with them.
 
-    With `history`, it carries on from the store, and leaves resolved incidents' evidence there.
+    `announce` is called with each change that is worth a log line, after the change is stored. With
+    `history`, the tracker carries on from the incidents in the store, and keeps the evidence of
+    resolved incidents only there, not in memory.
     """
 
     def __init__(
@@ -72,7 +77,8 @@ class IncidentTracker:
         self._history = history and directory is not None
         self._open: dict[str, Entry] = {}
         self._directory = directory
-        self._shared: list[tuple[Finding, float]] = []  # each with the time to give up on `run`
+        # Findings that `share` holds back, each with the time at which to stop waiting for a `run`.
+        self._shared: list[tuple[Finding, float]] = []
         self._past: deque[Incident] = deque(maxlen=_HISTORY)
         self._store = SafeStore(directory, config.store, lambda: self.open)
         self._resume_failed = self.has_resumed = False
@@ -111,9 +117,10 @@ class IncidentTracker:
         return [*self.open, *(i for i in others if i and i.resolved_at)]
 
     def resume(self, now: float) -> list[Incident]:
-        """Takes over what others left open, and returns it. Call it until `has_resumed`.
+        """Takes over the incidents that other processes left open in the store, and returns them.
 
-        Without `history`, it takes only the machine's part.
+        Call it until `has_resumed` is true. Without `history`, it takes over only the incidents
+        that are about the machine.
         """
         if self._history:
             self._store.read(Store.check)
@@ -167,7 +174,8 @@ class IncidentTracker:
         if incident.event:
             old = now - entry.seen > self._watch.hold
             return old and (not incident.awaits_repair or sees(incident, False))
-        # The tick that found it counts too, so one slow tick without it is not enough.
+        # A condition must be missing for both some time and some ticks, so that one slow tick can't
+        # end it. `missed` also counts the tick that last found it.
         if now - entry.seen <= _GRACE or entry.missed <= 2:
             return False
         if have_ended(incident):
@@ -182,7 +190,11 @@ class IncidentTracker:
         return False
 
     def _take_acknowledgements(self) -> None:
-        """They are written to the store by another process, so they work with the daemon down."""
+        """Applies the acknowledgements that have appeared in the store to the open incidents.
+
+        Another process writes them straight to the store, so that they work while the daemon is
+        down.
+        """
         changed = self._store.use(Store.changed) if self._open else False
         for key, entry in list(self._open.items()) if changed else ():
             ours = entry.incident
@@ -196,7 +208,8 @@ class IncidentTracker:
                 entry.incident = replace(ours, acknowledged_at=stored.acknowledged_at)
                 self._announce(entry.incident)
             elif stored.resolved_at and self._history and ours.event:
-                # `run` resolves its incidents as it exits, which would bar acknowledging this.
+                # A `run` resolves its incidents as it exits, and a resolved incident can't be
+                # acknowledged. So the incident is stored as open again.
                 self._store.save(ours)
 
     def _stored_as(self, identifier: str) -> Incident | None:
@@ -210,9 +223,10 @@ class IncidentTracker:
         self._past = deque((i for i in self._past if i.id != incident.id), _HISTORY)
 
     def share(self, finding: Finding, now: float) -> None:
-        """Holds back a death that a `gpuwatch run` may report better.
+        """Records a finding, but holds back a death that a `gpuwatch run` may report better.
 
-        Its tracer has the stack, and with a `run` for each rank, another one may have the cause.
+        A `run` traces its job, and so has the stack. Where each rank has its own `run`, another
+        `run` may have the cause.
         """
         if not finding.event or not self._directory or self._open_hang(finding):
             self.record(finding, now)
@@ -244,7 +258,9 @@ class IncidentTracker:
     def record(self, finding: Finding, now: float) -> Incident:
         if entry := self._open.get(finding.key) or self._open_hang(finding):
             return self._update(finding, entry.incident, entry, now)
-        with self._store.alone():  # or two watches that find it together would each open one
+        # Without the lock, two watches that find the same thing at once would each open an
+        # incident.
+        with self._store.alone():
             return self._update(finding, self._continued(finding), None, now)
 
     def _update(
@@ -252,7 +268,8 @@ class IncidentTracker:
     ) -> Incident:
         if before is not None and is_read_again(finding, before):
             return before
-        # After a restart a fault looks milder until it has been watched for as long again.
+        # A milder finding does not replace a resumed incident or an unrepaired fault. After a
+        # restart, a fault looks milder until it has been watched for as long as before.
         stands = entry and ((entry.resumed and self._history) or is_unrepaired(entry))
         if entry and stands and is_milder(finding, entry.incident):
             return entry.incident
@@ -262,7 +279,8 @@ class IncidentTracker:
             and not entry.incident.event
             and has_native_frames(entry.incident)
         ):
-            finding = replace(finding, stacks=entry.incident.stacks)  # taken while it still hung
+            # Keep the stacks that were taken while the job still hung.
+            finding = replace(finding, stacks=entry.incident.stacks)
         after = self._opened(finding) if before is None else self._carried_on(finding, before)
         self._open[after.key] = fresh = Entry(after, now, saved=entry.saved if entry else -math.inf)
         news = entry is None or entry.incident.headline != after.headline
@@ -300,7 +318,11 @@ class IncidentTracker:
         )
 
     def _new_id(self, finding: Finding) -> str:
-        """A condition that could not be stored gets the same id again after a restart."""
+        """An id for a new incident.
+
+        A condition's id is a digest rather than random, so that a condition which could not be
+        stored gets the same id again after a restart.
+        """
         stored = self._store.read(lambda store: [store.latest(finding.key)])
         if finding.event or (stored is None and self._store.exists):
             return os.urandom(4).hex()
@@ -332,8 +354,8 @@ class IncidentTracker:
     def _resolve(self, entry: Entry, *, quietly: bool = False) -> None:
         incident, (earlier, until) = entry.incident, entry.earlier or (entry.incident, -math.inf)
         if entry.seen - until < _GRACE and not incident.event:
-            # The last reading caught the job as it began to move again, and does not show what held
-            # it up.
+            # The culprits changed just before the end, so the earlier account is restored. The last
+            # reading caught the job as it began to move again, and does not show what held it up.
             told = {name: getattr(earlier, name) for name in ("summary", "advice", "culprits")}
             incident = replace(incident, **told)
         resolved = as_resolved(incident, ending_of(entry))
@@ -345,14 +367,19 @@ class IncidentTracker:
     def close(
         self, *, resolve: bool, ending: Ending | None = None, sees: Sees = lambda *_: True
     ) -> None:
-        """With `resolve`, what they were about has ended with this process's command."""
+        """Resolves the incidents that are over, saves the other conditions, and closes the store.
+
+        `resolve` says that the jobs have ended with this process's command, so their incidents end
+        too.
+        """
         self._take_shared(math.inf)
         self._take_acknowledgements()
         for entry in self._open.values():
             incident = entry.incident
             if entry.resumed:
-                # A one-off check has waited to confirm every sign that it saw, but it is too short
-                # to see a counter grow.
+                # A one-off check has waited to confirm every sign that it saw, so it may resolve
+                # what it did not find again. But it is too short to see a counter grow, so a link
+                # fault stays open until its window has passed.
                 lapsed = incident.kind is not Kind.LINK_FAULT or age_of(incident) > incident.window
                 over = not self._history and lapsed and sees(incident, True)
             else:
