@@ -151,8 +151,8 @@ class _Story:
         if self.run.lines - line >= NEAR_THE_END or any(line in span for span in self._judged):
             return False
         if suspect.form == "shell":
-            # A warning of leaked semaphores does not count once the work is done, as healthy
-            # programs leak them too.
+            # A sign of an abrupt end, such as a warning of leaked semaphores, does not count once
+            # the work is done, as healthy programs leak them too.
             last = self.run.marked(Landmark.WORK, Landmark.BAR, Landmark.DONE)[-1:]
             if life.reached_its_last_step or any(mark.what is Landmark.DONE for mark in last):
                 return False
