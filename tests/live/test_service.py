@@ -54,7 +54,8 @@ def test_users_see_their_own_jobs_and_everyones_gpus(box, driver):
     box.config.write_text(f'service.group = "{STAFF}"')
     tracker = IncidentTracker(box.directory / "state", config.Config(), lambda _: None)
     crash = tracker.record(finding(key="a", user=str(ALICE), event=True, stderr="private"), 0)
-    fault = tracker.record(finding(key="b", scope="node", event=True, stderr="private"), 0)
+    private = {"stderr": "private", "command": "train.py --data=private", "directory": "/private"}
+    fault = tracker.record(finding(key="b", scope="node", event=True, **private), 0)
     tracker.close(resolve=False)
     daemon = box.daemon("--no-stress")
     command = [*scenario_command("mismatch_op"), "--token", "hunter2", "--data=private"]
@@ -85,6 +86,11 @@ def test_users_see_their_own_jobs_and_everyones_gpus(box, driver):
         done = ask(BOB, *arguments)
         assert [i["id"] for i in json.loads(done.stdout)["incidents"]] == [fault.id]
         assert "private" not in done.stdout and "scenarios" not in done.stdout
+    lister = "from gpuwatch.service import archive; print(archive.recent(9))"  # as the UI asks
+    own = {"GPUWATCH_STATE_DIR": str(box.directory / str(BOB))}
+    listing = box.start([*as_user(BOB), sys.executable, "-c", lister], own, stdout=subprocess.PIPE)
+    listed = listing.communicate()[0].decode()
+    assert fault.id in listed and "private" not in listed
     gpus = json.loads(ask(BOB, "--once", "--json").stdout)["gpus"]
     assert gpus[0]["processes"][0]["memory_bytes"] == 1 << 30 and len(gpus) == 2
     assert "no incident" in ask(BOB, "incidents", hang["id"]).stderr

@@ -131,7 +131,7 @@ class Server:
         found = {each.id: each for each in self._in_memory(user) if wanted.has(each)}
         with contextlib.suppress(StoreError):
             found |= {
-                incident.id: incident
+                incident.id: access.incident_for(incident, user)
                 for incident in store.recent(request.limit, user, wanted, whole=False)
             }
         return list(found.values())
