@@ -9,6 +9,11 @@ from real.catalogue import STALL_AFTER
 from real.recording import load, replay
 from real.scoring import Truth, is_alarm, is_known_miss, score
 from support.analysis import DATA
+from support.snapshots import snapshot_of
+
+from gpuwatch.diagnosis.hangs.sampled import HangHistory, diagnose_hang
+from gpuwatch.formats.snapshots.packing import NOW, Unpacker
+from gpuwatch.model.hangs import HangSettings
 
 PATHS = {path.name.removesuffix(".json.xz"): path for path in (DATA / "recordings").glob("*.xz")}
 NAMES = sorted(PATHS)
@@ -103,6 +108,29 @@ def test_an_unrelated_job_does_not_matter(name):
     bystander = replace(bystander, id="bystander", root=None)
     found = replay([(now, [bystander, *jobs]) for now, jobs in plain], STALL_AFTER)
     assert [each for each in found if each[1].job != "bystander"] == replay(plain, STALL_AFTER)
+
+
+def through_a_snapshot(job, now):
+    unpacker = Unpacker(stored := snapshot_of("host", job.processes, job.world_size, now))
+    processes = tuple(map(unpacker.rank, stored.jobs[0].ranks))
+    return replace(job, ranks=processes[: len(job.ranks)], parents=processes[len(job.ranks) :])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_snapshot_keeps_what_the_verdict_rests_on(name):
+    def gist(verdict):
+        ranks = verdict and verdict.reasons[0].ranks
+        return verdict and (verdict.kind, verdict.severity, {rank.pid for rank in ranks})
+
+    for now, jobs in recorded(name)[1]:
+        for job in (job for job in jobs if not job.solo and not job.all_deaths):
+            live, stored = (
+                diagnose_hang(*each, HangSettings(STALL_AFTER), HangHistory())
+                for each in ((job, now), (through_a_snapshot(job, now), NOW))
+            )
+            # A snapshot's times are rounded, which matters at the very threshold.
+            if not any(each and abs(each.waited - STALL_AFTER) < 0.002 for each in (live, stored)):
+                assert gist(stored) == gist(live)
 
 
 LESS = {

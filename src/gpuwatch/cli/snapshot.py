@@ -16,7 +16,7 @@ from gpuwatch.cli import output
 from gpuwatch.diagnosis.hangs.activity import moved
 from gpuwatch.diagnosis.hangs.policy import longest_watch
 from gpuwatch.engine.loop import Engine
-from gpuwatch.engine.snapshots import undecided
+from gpuwatch.engine.snapshots import has_gaps, undecided
 from gpuwatch.formats.snapshots.schema import Snapshot, decode
 from gpuwatch.model.errors import UserError
 from gpuwatch.model.report import status_of
@@ -59,7 +59,8 @@ class _Wait:
         tokens = undecided(snapshot)
         self._tokens = tokens if self._tokens is None else self._tokens & tokens
         deadline = self._began + longest_watch(snapshot.stall_after) + 4 * _LOOK_EVERY
-        if not (over := not self._tokens or time.monotonic() > deadline):
+        settled = not self._tokens and not has_gaps(snapshot)
+        if not (over := settled or time.monotonic() > deadline):
             self._waiting()
         return over
 

@@ -77,6 +77,17 @@ def undecided(snapshot: Snapshot) -> set[object]:
     }
 
 
+def has_gaps(snapshot: Snapshot) -> bool:
+    """Whether a quiet rank's latest samples are too few to judge it by, as after a slow tick."""
+    recent = snapshot.stall_after
+    for rank in (rank for job in snapshot.jobs for rank in job.ranks if not rank.ended):
+        ages = [age for age, *_ in rank.activity]
+        own = [age for age in ages if age <= recent]
+        if max(ages, default=0.0) > recent and (not own or max(own) - min(own) < recent / 2):
+            return True
+    return False
+
+
 def _long_quiet(rank: Rank, stall_after: float) -> bool:
     watched, margin = rank.activity[0][0], _MARGIN
     # Set-up and kernels can be slow, and with no entry only watching shows how long they last.

@@ -109,6 +109,9 @@ class Packer:
             has_optimizer=rank.has_optimizer,
             stopped_alone=rank.stopped_alone,
             pod=rank.pod,
+            awaits_input=rank.awaits_input,
+            executable=rank.executable,
+            served_ago=rank.served_ago,
         )
 
     def _frames(self, frames: Iterable[Frame]) -> tuple[int, ...]:
@@ -234,6 +237,9 @@ class Unpacker:
             stopped_alone=rank.stopped_alone,
             communicators=rank.communicators,
             pod=rank.pod,
+            awaits_input=rank.awaits_input,
+            executable=rank.executable,
+            served_ago=rank.served_ago,
         )
 
     def stacks(self, rank: stored.Rank) -> list[ProcessStack]:

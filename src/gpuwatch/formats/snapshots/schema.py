@@ -116,6 +116,9 @@ class Rank(Struct, frozen=True, omit_defaults=True):
     role: str | None = None
     has_optimizer: bool = False
     stopped_alone: bool = False
+    awaits_input: bool = False
+    executable: str = ""
+    served_ago: float | None = None
     pod: str | None = None
 
 
