@@ -175,6 +175,8 @@ def test_without_ptrace_faulthandler_stands_in(box, faults, refused):
         ("dies", "fork", "killed", 1),
         ("raises", "fork", "exception", 2),
         ("raises", "spawn", "exception", 2),
+        ("aborts_after_raising", "spawn", "exception", 2),
+        ("aborts_after_raising", "torchrun", "exception", 2),
         ("mismatch_size", "fork", "collective_mismatch", 1),
         ("times_out", "torchrun", "collective_timeout", 2),
     ],

@@ -280,6 +280,17 @@ def raises(rank):
         reduce()
 
 
+def aborts_after_raising(rank):
+    """As when one of gloo's threads asks for the GIL while the interpreter shuts down."""
+    if rank == 2:
+        terminate = ctypes.CDLL("libstdc++.so.6")._ZSt9terminatev
+        ctypes.CDLL(None).__cxa_atexit(terminate, None, None)
+    for faulty in steps(rank, 2):
+        if faulty:
+            raise ValueError("bad batch")  # culprit
+        reduce()
+
+
 def fails_with(rank, error):
     for faulty in steps(rank, 2):
         if faulty:

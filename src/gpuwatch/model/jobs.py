@@ -54,6 +54,7 @@ class Call(Struct, frozen=True):
 EXIT_HOOK = Call("teardown", "an exit hook")
 
 
+_EXITING = ("Py_Exit", "Py_FinalizeEx", "PyThread_exit_thread")
 SHUTDOWN = 10.0  # seconds that a program may take to exit, once it has killed its own workers
 KEPT_SAMPLES = 600  # the most Activity samples that are kept for a rank
 
@@ -118,6 +119,16 @@ class Death(Struct, frozen=True):
     @property
     def is_crash(self) -> bool:
         return -(self.code or 0) in CRASH_SIGNALS
+
+    @property
+    def aborted_at_exit(self) -> bool:
+        """Whether it aborted while the interpreter shut down, after its script had ended.
+
+        That happens when one of gloo's threads asks for the GIL too late. If the script ended with
+        an exception, that exception is the cause and the abort is not.
+        """
+        threads = self.stack.threads if self.stack and self.code == -signal.SIGABRT else ()
+        return any(frame.function in _EXITING for thread in threads for frame in thread.frames)
 
 
 class RankState(Struct, frozen=True):

@@ -169,3 +169,17 @@ def test_a_loader_worker_that_is_killed_in_the_middle_of_a_batch():
 def test_an_exit_status_other_than_1_does_not_take_a_peers_nameless_traceback():
     found = watched([dead(0, 3), dead(1, -SIGTERM, 2)], traceback(LOST_PEER))
     assert gist(found) == [("exception", [0])]
+
+
+def test_an_abort_as_python_exits_gives_way_to_the_exception_before_it():
+    abort = "terminate called without an active exception\n"
+    spawned = "-- Process 2 terminated with the following error:\n" + traceback("ValueError: bad")
+    assert gist(logged(abort + spawned)) == [("exception", [2])]
+    assert gist(logged(abort)) == [("crash", [None])]
+
+    def with_an_abort_in(function, stderr):
+        ranks = [dead(0, -SIGTERM, 1.2), dead(1, -SIGTERM, 1.2)]
+        return gist(watched([*ranks, dead(2, -SIGABRT, stack=native_stack(function))], stderr))
+
+    assert with_an_abort_in("PyThread_exit_thread", abort + spawned) == [("exception", [2])]
+    assert with_an_abort_in("PyThread_exit_thread", abort) == [("crash", [2])]

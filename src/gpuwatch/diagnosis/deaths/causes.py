@@ -85,6 +85,8 @@ def _causes(aftermath: Aftermath) -> list[Failure]:
             return True
         if _is_bare_abort(failure) and (waiting or any(f.before(failure) for f in spoken[:64])):
             return True
+        if any(_aborted_after(failure, earlier) for earlier in spoken[:64]):
+            return True
         if failure.code == -signal.SIGABRT and any(e in failure.message for e in gpu_errors):
             return True
         if failure.silent and -(failure.code or 0) not in (*HARDWARE_SIGNALS, signal.SIGABRT):
@@ -136,6 +138,17 @@ def _is_vague(failure: Failure) -> bool:
 
 def _is_bare_abort(failure: Failure) -> bool:
     return failure.code == -signal.SIGABRT and not failure.message
+
+
+def _aborted_after(failure: Failure, earlier: Failure) -> bool:
+    """Whether a process aborted only as Python shut down, and `earlier` is what ended its script.
+
+    mp.spawn prints a rank's exception after the line about that rank's abort, and not before it.
+    """
+    if failure.death is not None:
+        return earlier.raised and failure.death.aborted_at_exit
+    bare = _is_bare_abort(failure) and not failure.error and failure.forms == {"terminate"}
+    return earlier.raised and bare and failure.rank in (None, earlier.rank)
 
 
 def _nameless_gpu_errors(failures: Sequence[Failure]) -> set[str]:

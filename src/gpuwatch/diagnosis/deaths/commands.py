@@ -7,7 +7,7 @@ from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.diagnosis.deaths.causes import diagnose_deaths
 from gpuwatch.diagnosis.deaths.fates import own_failures
 from gpuwatch.diagnosis.deaths.known import with_known
-from gpuwatch.diagnosis.deaths.observed import RELATED
+from gpuwatch.diagnosis.deaths.observed import RELATED, names_a_cause
 from gpuwatch.model.deaths import DeathCause, DeathVerdict, request_behind
 from gpuwatch.model.jobs import Death, JobState
 
@@ -20,7 +20,10 @@ def command_failures(
     Each comes with the pid that it is about. Pids in `reported` are left out.
     """
     deaths = job.all_deaths
-    if grave := [death for death in deaths if death.is_crash or death.out_of_memory]:
+    grave = [death for death in deaths if death.is_crash or death.out_of_memory]
+    if any(death.pid == job.root and death.code for death in deaths) and names_a_cause(job):
+        grave = [death for death in grave if not death.aborted_at_exit]
+    if grave:
         fresh = [d for d in grave if d.pid not in reported and not _follows(d, grave)]
         aftermath = Aftermath.of(job, grave if fresh else (), now)
         for death in fresh:

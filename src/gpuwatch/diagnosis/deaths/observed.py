@@ -45,8 +45,12 @@ def unsettled(job: JobState, now: float) -> bool:
     if job.root is not None and any(d.is_crash and now - d.at < _SETTLE for d in bare):
         return True
     # mp.spawn prints a rank's exception only after it has ended the others.
+    launching = job.root is not None and all(death.pid != job.root for death in job.all_deaths)
+    aborted = any(death.aborted_at_exit and now - death.at < SHUTDOWN for death in abnormal)
+    if aborted and launching and (job.solo or not names_a_cause(job)):
+        return True
     exits = job.stderr is not None and not job.solo and any((d.code or 0) > 0 for d in abnormal)
-    if exits and now - abnormal[-1].at < 2 * _SETTLE and not _names_a_cause(job):
+    if exits and now - abnormal[-1].at < 2 * _SETTLE and not names_a_cause(job):
         return True
     return bool(abnormal and not job.solo and job.live) and now - abnormal[0].at < _SETTLE
 
@@ -55,7 +59,7 @@ def _is_recorded(death: Death) -> bool:
     return death.is_crash or death.code == -signal.SIGKILL
 
 
-def _names_a_cause(job: JobState) -> bool:
+def names_a_cause(job: JobState) -> bool:
     raised = (sign for log in job.logs for sign in log.of(Raised) if sign.error)
     return any(role_of(r.error, r.message) not in ("peer", "relay", "interrupt") for r in raised)
 
@@ -132,7 +136,7 @@ def _on_purpose(job: JobState, deaths: Sequence[Death]) -> bool:
     if first.out_of_memory or first.evicted or first.is_crash or has_given_up(job):
         return False
     if first.code == 1 and job.command.startswith(programs().exit_with_1):
-        return not _names_a_cause(job)
+        return not names_a_cause(job)
     if request_behind(first.code):
         others = [rank.death for rank in job.ranks if rank.pid != first.pid]
         failed = [d for d in others if d and (d.code or 0) > 0 and d.code != first.code]
