@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import os
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -52,8 +53,9 @@ class Image:
     python_library: str | None
     notes: list[str] = field(default_factory=list)
 
-    def close(self) -> None:
-        os.close(self.native.root)
+    def __post_init__(self) -> None:
+        # An image that is taken after its deadline is dropped unseen, and must close too.
+        self.close = weakref.finalize(self, os.close, self.native.root)
 
 
 def threads_of(pid: int) -> list[procfs.Stat]:

@@ -11,8 +11,6 @@ from gpuwatch.model.jobs import CRASH_SIGNALS
 from gpuwatch.sensors.target import Target
 from gpuwatch.system import procfs
 
-_STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
-
 
 class Tracer:
     """Handles the ptrace events of traced processes, and reports their deaths, exits and stops.
@@ -66,7 +64,7 @@ class Tracer:
         return True
 
     def _resume(self, tid: int, number: int, event: int) -> None:
-        if event == ptrace.EVENT_STOP and number in _STOP_SIGNALS:
+        if event == ptrace.EVENT_STOP and number in procfs.STOP_SIGNALS:
             ptrace.request(ptrace.LISTEN, tid)  # it stays stopped until SIGCONT, as if untraced
             self._on_stop(tid, number)
             return

@@ -318,7 +318,7 @@ class Tracebacks(Reader):
         ):
             raised = Raised(form="bare", error=error, message=message, end=line.number)
             raised.frames = [frame] if frame else []
-            raised.excused = line.level in ("W", "I") or bool(_EXCUSED.search(message))
+            raised.excused = line.level in ("W", "I", "D") or bool(_EXCUSED.search(message))
             raised.uncaught = line.speaker.rank is not None and line.number <= HEAD_LINES
             raised.uncaught &= not raised.excused
             self._start(line, _Block(line, self.log.add(raised, line), after=0))

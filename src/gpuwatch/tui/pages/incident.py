@@ -1,5 +1,6 @@
 """One incident in full."""
 
+import functools
 from typing import ClassVar
 
 from msgspec.structs import replace
@@ -47,7 +48,8 @@ class IncidentPage(ReadingPage):
         if live is None or (live.resolved_at and not live.stacks):
             self._problem = "Reading the store…"
             feed = self.shell.feed
-            self.shell.attempt(lambda: feed.find(identifier), self._loaded, self._failed)
+            failed = functools.partial(self._failed, identifier)
+            self.shell.attempt(lambda: feed.find(identifier), self._loaded, failed)
 
     def _loaded(self, incident: Incident) -> None:
         if incident.id == self._wanted:
@@ -55,9 +57,10 @@ class IncidentPage(ReadingPage):
             self.main.rewind()
             self.redraw()
 
-    def _failed(self, problem: str) -> None:
-        self._problem = problem
-        self.redraw()
+    def _failed(self, identifier: str, problem: str) -> None:
+        if identifier == self._wanted:
+            self._problem = problem
+            self.redraw()
 
     def _current(self) -> Incident | None:
         """Brings the incident that is shown up to date from the report, and returns it.

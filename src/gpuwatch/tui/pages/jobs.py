@@ -231,4 +231,5 @@ class JobsPage(Page):
     def action_signal(self) -> None:
         if not self.shell.feed.is_local:
             self.shell.tell("Signals are sent from the rank's own host.")
+            return
         self.shell.offer_signal(self.main.selected)

@@ -59,7 +59,11 @@ class ProcessesPage(SearchablePage):
         pids = [pid for pid in ranks if pid is not None and pid not in scene.on_gpus]
         if pids and not self._measuring and scene.report is not self._measured:
             self._measuring, self._measured = True, scene.report
-            self.shell.attempt(lambda: self._meter.read(pids, scene.report), self._take_usage)
+            self.shell.attempt(
+                lambda: self._meter.read(pids, scene.report),
+                self._take_usage,
+                lambda _: self._take_usage({}),
+            )
 
     def _take_usage(self, usage: dict[int, Usage]) -> None:
         self._usage, self._measuring = usage, False
