@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from gpuwatch.capture import images, ptrace, stacks
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.stacks import Frame
+from gpuwatch.sensors.cpython.handlers import Requests
 from gpuwatch.sensors.cpython.interpreter import PyThread
 from gpuwatch.sensors.target import Target
 from gpuwatch.system import procfs
@@ -109,21 +110,22 @@ def _look_at(rank: RankState) -> _Look | None:
     """Copies the lead thread's stack for unwinding. None if nothing in it points to the driver."""
     with contextlib.suppress(OSError):
         target = Target(rank.pid, torch=False)
-        tid, thread = rank.threads[0].tid or rank.pid, _lead(target, rank)
+        tid, thread = rank.threads[0].tid or rank.pid, _unmoved_lead(target, rank)
         code = [m for m in target.maps if m.executable and _is_in(_DRIVER, m.path)]
         if resting := images.resting_registers(rank.pid, tid):
             copy = images.copy_thread(target.memory, tid, resting, deep=False)
             starts = [copy] if any(any(_slots(data, code)) for _, data in copy.memory) else []
         else:
             starts = list(_guesses(target, thread, code))
-        _lead(target, rank)
+        _unmoved_lead(target, rank)
         if starts:
             return _Look(images.assemble(target, {}, starts, []), thread, guessed=not resting)
     return None
 
 
-def _lead(target: Target, rank: RankState) -> PyThread:
-    for thread in target.python_threads():
+def _unmoved_lead(target: Target, rank: RankState) -> PyThread:
+    """The lead thread as it is now. Raises if its frames are no longer those that were sampled."""
+    for thread in Requests().added_to(target.python_threads(), target.python):
         if thread.tid == rank.threads[0].tid and rank.frames == tuple(
             f.frame for f in thread.frames
         ):

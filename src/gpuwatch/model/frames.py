@@ -18,6 +18,7 @@ Meaning = Literal[
     "trains", "runs_backward", "loads_data", "debugs", "awaits_nodes", "keeps_house",
     "polls_for_requests", "waits_for_requests", "reads_a_queue", "may_serve", "awaits_remote_work",
     "hands_over_tensors", "evaluates", "starts_workers", "reads_a_socket", "joins_threads",
+    "handles_a_request", "awaits_a_thread", "runs_a_cell",
 ]  # fmt: skip
 
 
@@ -44,6 +45,7 @@ class Loop(Struct, frozen=True, forbid_unknown_fields=True):
 class Programs(Struct, frozen=True, forbid_unknown_fields=True):
     work_elsewhere: frozenset[str]
     exit_with_1: tuple[str, ...]
+    streams: frozenset[str]
 
 
 class _Table(Struct, frozen=True, forbid_unknown_fields=True):
@@ -135,9 +137,16 @@ def duty_of(frames: Sequence[Frame]) -> Duty | None:
     return None
 
 
+def in_a_handler(frames: Sequence[Frame]) -> bool:
+    """Whether a web framework has called the user's code to answer one request."""
+    inner = list(itertools.takewhile(lambda f: not shows("handles_a_request", [f]), frames))
+    return len(inner) < len(frames) and any(map(is_user_frame, inner))
+
+
 def has_a_request(frames: Sequence[Frame]) -> bool:
-    """The thread has taken a client's request or a notebook's cell, and has not finished it."""
-    return (duty := duty_of(frames)) is not None and duty.loop.name is None and not duty.resting
+    """Whether the thread has taken a client's request or a notebook's cell, and not finished it."""
+    duty = duty_of(frames)
+    return bool(duty and duty.loop.name is None and not duty.resting) or in_a_handler(frames)
 
 
 def waits_for_requests(frames: Sequence[Frame]) -> bool:

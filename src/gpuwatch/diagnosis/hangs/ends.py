@@ -127,8 +127,12 @@ def _as_told(process: RankState) -> RankState:
     passing = (link.presumed or (link.holder and link.holder.working) for link in links[-2:-1])
     if any(passing) and links[-1].kind is Blocker.SLEEP:
         links = links[:-1]
-    if process.gpu_mode == "spins" and any(x.for_requests or x.kind is Blocker.TASK for x in links):
-        own = [thread for thread in threads[1:] if any(map(is_user_frame, thread.frames))]
+    bystander = any(link.for_requests or link.kind is Blocker.TASK for link in links) or (
+        frames.in_a_handler(process.frames) and not process.awaits_gpu
+    )
+    if process.gpu_mode == "spins" and bystander:
+        others = (each for each in threads[1:] if not frames.waits_for_requests(each.frames))
+        own = [thread for thread in others if any(map(is_user_frame, thread.frames))]
         links, threads = ((), (*own, threads[0])) if own else (links, threads)
     return replace(process, obstacles=links, threads=threads)
 

@@ -60,8 +60,11 @@ def _has_a_reason(process: RankState) -> bool:
 def _may_be_meant(process: RankState) -> bool:
     """Whether the wait may be on purpose.
 
-    People run notebook cells that poll, or that wait for a slow service.
+    People run notebook cells that poll, or that wait for a slow service. A server that has a
+    thread or a task for each request may hold one of them until another arrives.
     """
+    if frames.in_a_handler(process.frames):
+        return True
     duty, links = frames.duty_of(process.frames), process.obstacles
     open_ended = any(
         link.timed or link.kind in (Blocker.SOCKET, Blocker.CHILD) for link in links[:1]

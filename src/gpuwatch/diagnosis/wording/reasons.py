@@ -7,7 +7,7 @@ from gpuwatch.diagnosis.wording.mismatches import SAME_TENSORS, mismatch_words
 from gpuwatch.diagnosis.wording.obstacles import alike, chain_rows, said_of, why
 from gpuwatch.diagnosis.wording.phrases import LEFT_EARLY, Words, names, numbered, subject
 from gpuwatch.model.collectives import COUNTERPART, UNNAMED, Collective
-from gpuwatch.model.frames import has_a_request
+from gpuwatch.model.frames import has_a_request, in_a_handler
 from gpuwatch.model.hangs import Cause, Certainty, HangVerdict, Reason, Via, Wait
 from gpuwatch.model.jobs import RankState
 from gpuwatch.model.kinds import Kind
@@ -246,7 +246,7 @@ def _held_up(reason: Reason, verdict: HangVerdict) -> Words:
         case _ if reason.kind is Kind.EXIT_HANG:
             late = ", and never reached teardown" * (first.call is None)
             text = text if first.thrown else f"the work is done, but {text}{late}"
-        case _ if job.parents and has_a_request(first.frames):
+        case _ if in_a_handler(first.frames) or (job.parents and has_a_request(first.frames)):
             text = f"in the middle of a request, {text}"
         case _ if len(job.ranks) > 1 and not job.solo:
             text = f"no rank moves, and {text}"

@@ -136,7 +136,8 @@ def _likeliest_holder(thread: Thread, obstacle: Obstacle, seen: Collection[int])
     if obstacle.kind is Blocker.SPIN:
         return None
     if process.python:
-        candidates = [other for other in thread.others() if other.runs_own_code]
+        own = (other for other in thread.others() if other.runs_own_code)
+        candidates = [other for other in own if not frames.waits_for_requests(other.frames)]
     else:
         candidates = [Thread(process, tid) for tid in process.tids.values()]
 

@@ -1,7 +1,8 @@
-"""An event loop that waits: the `await` that its main task stands at, and what that is for."""
+"""An event loop that waits: the `await` at which its work stands, and what that is for."""
 
 from msgspec.structs import replace
 
+from gpuwatch.model.frames import in_a_handler, shows
 from gpuwatch.model.obstacles import Blocker, Obstacle, Party
 from gpuwatch.model.stacks import is_stdlib, is_user_frame, user_frame
 from gpuwatch.sensors.blocking import ended
@@ -15,16 +16,26 @@ _AMONG_TASKS = ("/asyncio/queues.py", "/asyncio/locks.py")
 
 
 def wait_in_event_loop(thread: Thread, call: Syscall) -> Step | None:
-    if (python := thread.process.interpreter) is None or not tasks.is_polling(thread.py_frames):
+    python, loop = thread.process.interpreter, thread.python
+    if python is None or loop is None or not tasks.is_polling(loop.frames):
         return None
     polled = wait_on_file(thread, call)
     # The loop wakes itself through a socket that has no name.
     outside = polled if polled and polled.obstacle.target else None
-    if not (chain := tasks.awaiting(python, thread.py_frames)):
+    request = tasks.of_oldest_request(python, loop)
+    stack = [each.frame for each in tasks.frames_of(request)]
+    if in_a_handler(stack):
+        outside = None  # the loop's sockets are those of all the server's clients
+    elif not shows("runs_a_cell", stack):
+        request = []
+    if not (chain := request or tasks.of_main_task(python, loop)):
         return outside or Step(Obstacle(Blocker.SOCKET, own_alarm=True, timed=True))
     own = [task for task in chain if any(is_user_frame(each.frame) for each in task.frames)]
     frames = [each.frame for each in (own or chain)[-1].frames]
-    name = next((f.function for f in reversed(frames) if not is_stdlib(f.file or "")), None)
+    named = [*filter(is_user_frame, frames)] or [f for f in frames if not is_stdlib(f.file or "")]
+    # A cell's own frame is called "<module>", so the coroutine that it awaits gives the name.
+    name = next((f.function for f in reversed(named) if f.function != "<module>"), "cell")
+    name = name if named else None
     holder = Party(
         thread.process.pid, thread.process.program, frame=user_frame(frames), task=name or "?"
     )
@@ -40,6 +51,7 @@ def wait_in_event_loop(thread: Thread, call: Syscall) -> Step | None:
         return Step(replace(link, timed=True, for_requests=listens))
     if not link.ended and (step := threads or outside):
         return step._replace(through=link)
-    alone = not (outside or threads or any(other.runs_own_code for other in thread.others()))
+    others = any(other.runs_own_code for other in thread.others())
+    alone = not (request or outside or threads or others)
     timed = polled is None or polled.obstacle.timed or call.arguments[3] & 0xFFFFFFFF != 0xFFFFFFFF
     return Step(replace(link, timed=timed, nobody_left=among_tasks and alone and not timed))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 from msgspec.structs import replace
 
+from gpuwatch.model.frames import in_a_handler
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.obstacles import WITHIN_PROGRAM, Blocker, Obstacle, Party, Thrown
 from gpuwatch.model.secrets import without_values
@@ -128,6 +129,8 @@ class _Looks:
                 self._modules |= fsdp.modules_of(process.target, rank.collectives, lead.py_frames)
             if rank.call is None or rank.call.kind == "teardown":
                 obstacles = self._follow(lead, rank, ranks, now)
+                if _has_gone_on(lead, rank):  # then that wait is not the one at the sampled line
+                    obstacles = list(self._obstacles)
             if moved and not self._has_optimizer:
                 self._has_optimizer = _has_optimizer(lead)
         self._obstacles, self._thrown = tuple(obstacles), thrown
@@ -152,6 +155,8 @@ class _Looks:
         if found and before and found[0].kind is before.kind is Blocker.SPIN and before.holder:
             kept = [replace(found[0], holder=before.holder, presumed=before.presumed)]
             found = found if found[0].holder else [*kept, *self._obstacles[1:]]
+        if in_a_handler(rank.frames):  # it already has its request, whoever else listens for more
+            found = [replace(link, for_requests=False) for link in found]
         host, own = lead.process.host, {rank.pid, *ranks}
         return [
             replace(o, holder=self._with_work(host, o.holder, own, now))
@@ -176,6 +181,14 @@ class _Looks:
             self._worked_at[party.pid] = now
         ago = now - self._worked_at[party.pid] if party.pid in self._worked_at else None
         return replace(party, working=ago == 0, worked_ago=ago)
+
+
+def _has_gone_on(lead: Thread, rank: RankState) -> bool:
+    """Whether the thread has left the line at which `rank` was sampled."""
+    if (python := lead.process.interpreter) is None or lead.python is None:
+        return False
+    here = user_frame(each.frame for each in python.frames(lead.python.state))
+    return here not in (user_frame(rank.frames), *rank.frames)
 
 
 def _has_optimizer(lead: Thread) -> bool:

@@ -12,6 +12,7 @@ from gpuwatch.model.jobs import EXIT_HOOK, Call, RankState
 from gpuwatch.model.stacks import is_stdlib, is_user_frame
 from gpuwatch.sensors import jax
 from gpuwatch.sensors.collectives.source import CollectiveSource, Sample
+from gpuwatch.sensors.cpython.handlers import Requests
 from gpuwatch.sensors.cpython.instances import is_true, members
 from gpuwatch.sensors.cpython.interpreter import PyFrame, PyThread
 from gpuwatch.sensors.cpython.places import Places, own_frames
@@ -37,18 +38,15 @@ class StackSource(CollectiveSource):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self._places = Places()
+        self._places, self._requests = Places(), Requests()
         self._coroutine: int | None = None  # the place at which one was last seen running
         self._yielded = False  # and whether the loop has been seen without it since
 
     def read(self, sample: Sample) -> None:
         if sample.moving:
             return
-        target, threads, newest = (
-            self.target,
-            self.target.python_threads(),
-            sample.state.last_collective,
-        )
+        target, newest = self.target, sample.state.last_collective
+        threads = self._requests.added_to(target.python_threads(), target.python)
         site = {(f.file, f.function) for f in newest.frames} if newest else set()
 
         def claim(pair: tuple[PyThread, Call | None]) -> tuple[bool, int, bool, bool, bool]:

@@ -45,6 +45,7 @@ class PyThread(NamedTuple):
     frames: list[PyFrame]
     pthread: int  # glibc keeps this at the top of the thread's stack, except for the main thread
     state: int  # the address of its PyThreadState
+    request: str | None = None  # the name of the task whose frames were added to its own
 
 
 @functools.cache

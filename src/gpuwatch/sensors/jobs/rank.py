@@ -172,6 +172,7 @@ class RankSensor:
             return hash(children)  # a shell script moves by starting other programs
         if call and not call.certain:
             return 1  # an event loop's frames change all the time and mean nothing
-        awaiting = reversed(tasks.awaiting(self.target.python, lead.frames))
-        frames = [*(frame for task in awaiting for frame in task.frames), *lead.frames]
-        return self._places.of(self.target.python, own_frames(frames))
+        python = self.target.python
+        frames = [*tasks.frames_of(tasks.of_main_task(python, lead)), *lead.frames]
+        # One request after another can wait at the same line, with variables at the same addresses.
+        return hash((self._places.of(python, own_frames(frames)), lead.tid, lead.request))
