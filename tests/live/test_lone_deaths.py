@@ -66,6 +66,14 @@ def test_an_engine_that_is_killed(box, driver, sees_other_jobs, afterwards):
     assert after_all_have_gone(daemon) == {engine: "killed"}
 
 
+def test_a_process_that_crashes_above_the_one_on_the_gpu(box, driver, sees_other_jobs):
+    daemon = box.daemon("--no-stress")
+    front_end, _ = start(box, driver, daemon, 0, "front_end")
+    os.kill(front_end.pid, signal.SIGSEGV)
+    incident = daemon.alarm()
+    assert (incident["kind"], incident["culprits"][0]["pid"]) == ("crash", front_end.pid)
+
+
 def test_two_projects_that_fail_at_the_same_line_are_two_incidents(box):
     for project in ("one", "two", "one"):
         (box.directory / project).mkdir(exist_ok=True)

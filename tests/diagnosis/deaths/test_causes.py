@@ -166,6 +166,19 @@ def test_a_loader_worker_that_is_killed_in_the_middle_of_a_batch():
     assert [(culprit.rank, culprit.pid) for culprit in found.culprits] == [(1, 300)]
 
 
+@pytest.mark.parametrize("in_hand_over", [False, True])
+def test_a_loader_worker_that_raises_in_the_middle_of_a_batch(in_hand_over):
+    """A worker that itself fails in the hand-over has only lost its rank, and is no cause."""
+    where = "/multiprocessing/resource_sharer.py" if in_hand_over else "/job/data.py"
+    own = "Process Process-1:\nTraceback (most recent call last):\n"
+    own += '  File "/x-packages/torch/utils/data/_utils/worker.py", line 9, in _worker_loop\n'
+    own += f'  File "{where}", line 7, in check\nArithmeticError: corrupt\n'
+    fetching = '  File "/torch/multiprocessing/reductions.py", line 5, in rebuild_storage_fd'
+    stderr = own + traceback(f"{fetching}\n[rank1]: FileNotFoundError: [Errno 2] No such file", 1)
+    (found,) = watched([dead(0, 1, 1.2), dead(1, 1)], stderr + traceback(LOST_PEER, 0))
+    assert found.culprits[0].rank == 1 and ("ArithmeticError" in found.summary) != in_hand_over
+
+
 def test_an_exit_status_other_than_1_does_not_take_a_peers_nameless_traceback():
     found = watched([dead(0, 3), dead(1, -SIGTERM, 2)], traceback(LOST_PEER))
     assert gist(found) == [("exception", [0])]

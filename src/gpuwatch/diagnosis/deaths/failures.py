@@ -151,13 +151,16 @@ def from_exception(raised: Raised) -> Failure:
 def _as_the_worker_told_it(failure: Failure, logs: Sequence[Log]) -> Failure:
     """Replaces a DataLoader's report of a worker's exit with the worker's traceback, if logged.
 
-    A DataLoader gives only the exit status of a worker that raised outside its data set.
+    Of a worker that raised outside its data set, a DataLoader gives only the exit status, or the
+    broken connection over which a batch was being handed over.
     """
-    if "dataloader" not in failure.forms or failure.code != 1:
+    cut_off = failure.role == "relay" and shows("hands_over_tensors", failure.python)
+    if not cut_off and ("dataloader" not in failure.forms or failure.code != 1):
         return failure
     earlier = (r for log in logs for r in log.of(Raised) if _from(r).before(failure))
     own = [r for r in earlier if r.error and (duty := duty_of(r.frames)) and duty.loop.name]
-    if not own:
+    # A worker whose rank has gone raises in the hand-over too, and that is no cause.
+    if not (own := [r for r in own if not shows("hands_over_tensors", r.frames)]):
         return failure
     told = from_exception(own[-1])
     told.rank, told.pid, told.confirmed = failure.rank, failure.pid, True

@@ -33,7 +33,8 @@ def unsettled(job: JobState, now: float) -> bool:
         return True
     # A program may kill its own worker as it finishes, so wait to see whether it exits with 0.
     if any(
-        death.missed and (death.code or 0) < 0 and now - death.at < SHUTDOWN for death in abnormal
+        death.missed and death.code == -signal.SIGKILL and now - death.at < SHUTDOWN
+        for death in abnormal
     ):
         return True
     # An exit is seen at once. The tracer's record of it, and of what led to it, comes later.

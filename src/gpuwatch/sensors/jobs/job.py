@@ -172,7 +172,7 @@ class TrackedJob:
         )
 
     def _missed(self) -> dict[int, Death]:
-        """The members, and the processes above them, that were killed while they were needed."""
+        """The members, and the processes above them, that died while they were needed."""
         if not self.has_failures:
             return {}
         deaths = self.employers | {pid: member.death for pid, member in self.members.items()}
@@ -181,6 +181,7 @@ class TrackedJob:
         failed = {
             pid: d for pid in self.server_parts if (d := deaths.get(pid)) and (d.code or 0) > 0
         }
+        failed |= {pid: d for pid, d in self.employers.items() if d and d.is_crash}
         killed = {
             pid: death
             for chain in {(pid, *member.employers) for pid, member in self.members.items()}
