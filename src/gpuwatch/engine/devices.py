@@ -1,4 +1,4 @@
-"""Tells each rank's state what the machine's sensors saw of the devices that it uses."""
+"""Adds to each rank's state what the machine's sensors read from its GPU and network adapters."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _DRIVERS_OWN = 64 << 20  # bytes. Any process with a CUDA context holds more tha
 class RankDevices:
     def __init__(self) -> None:
         self._adapters: dict[int, tuple[str, ...]] = {}  # by pid, and kept after a rank's death
-        self._modes: dict[int, RankState] = {}  # by pid, each rank as it last was
+        self._modes: dict[int, RankState] = {}  # each rank's state on the previous tick, by pid
 
     def annotate(
         self, jobs: Sequence[JobState], machine: MachineState, now: float
@@ -69,14 +69,14 @@ def _placed(memory: TorchMemory, rank: RankState, machine: MachineState) -> Torc
 def _with_mode(rank: RankState, before: RankState | None, now: float) -> RankState:
     mode = mode_of(rank.gpu)
     if mode == "spins" and draws_much(rank.gpu) and not rank.frames:
-        mode = "works"  # without Python's frames, nothing else would show that it moves
+        mode = "works"  # with no Python frames, power is the only sign that the rank moves
     since = before.gpu_mode_since if before and before.gpu_mode == mode else now
     worked = now if mode == "works" else before.gpu_worked_at if before else None
     return replace(rank, gpu_mode=mode, gpu_mode_since=since, gpu_worked_at=worked)
 
 
 def _without_neighbours_load(gpu: Gpu) -> Gpu:
-    """Leaves out the readings of a GPU that another container uses too.
+    """Clears the utilisation of a GPU that another container uses too.
 
     NVML lists none of that container's processes, so only their memory shows that they are there.
     """

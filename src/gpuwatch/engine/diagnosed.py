@@ -1,4 +1,4 @@
-"""What a tick has made of one job."""
+"""The result of diagnosing one job on one tick."""
 
 from collections.abc import Collection, Sequence, Set
 from typing import NamedTuple
@@ -15,14 +15,16 @@ class Diagnosed(NamedTuple):
     job: JobState
     findings: Sequence[Finding]
     settled: bool  # every related death has been seen, and its stacks have been taken
-    # None for a trial, and for a launcher whose ranks are listed as a job.
+    # The job's entry in the Report. None for a trial, and for a launcher whose ranks are listed as
+    # a job.
     listed: Job | None = None
     trial: bool = False
-    loss: Finding | None = None  # a straggler, or else what keeps its GPUs waiting
+    loss: Finding | None = None  # a finding of lost time: a straggler, or else underused GPUs
     ending: Ending | None = None
     # This and the next field are set only for a one-off command such as --once.
     undecided: Set[object] = frozenset()
     undersampled: bool = False
-    unhurried: bool = False  # it need only be read now and then
-    # Kinds that an earlier watch may have found in this job, and that are disproved.
+    unhurried: bool = False  # the job need not be sampled on every tick
+    # The kinds of incident that the job is seen not to have, in case an earlier gpuwatch process
+    # left such an incident open.
     ruled_out: Collection[Kind] = ()

@@ -30,7 +30,8 @@ from gpuwatch.sensors.blocking.inspector import Inspector
 from gpuwatch.sensors.jobs.tracker import JobTracker
 
 log = logging.getLogger(__name__)
-# A job that runs on disproves any earlier hang, but not a mismatch, which has spoilt its results.
+# The kinds that are disproved when a job is seen to run. A mismatch is not among them, as it has
+# already spoilt the job's results.
 _WAITS = set(Kind) - {Kind.STRAGGLER, Kind.COLLECTIVE_MISMATCH}
 
 
@@ -62,9 +63,10 @@ class Examiner:
     def look_into(
         self, jobs: Sequence[JobState], began: float, *, thawed: bool
     ) -> tuple[Sequence[JobState], float]:
-        """Adds what the quiet ranks wait for to a sample that `began` then.
+        """Adds to the sampled jobs what their quiet ranks are waiting for.
 
-        Also gives the time at which that was done.
+        Returns the jobs and the present time. `began` is when the sampling began, and `thawed` says
+        that gpuwatch itself has just been suspended.
         """
         jobs = self._gpu_waits.annotate(jobs, began)
         self._inspector.keep(jobs)
@@ -84,7 +86,11 @@ class Examiner:
         return {rank.pid for rank in job.processes if needs_a_look(rank, now, stall_after)}
 
     def _findings(self, job: JobState) -> tuple[JobState, list[Finding]]:
-        """A job that turns out to be stuck is looked into at once, and then judged again."""
+        """The job's findings, and the state that they were drawn from.
+
+        If the job turns out to be stuck, all its processes are inspected at once, and it is
+        diagnosed again.
+        """
         findings = self._diagnosis.diagnose(job, self._sampled_at)
         if not findings or any(f.event or f.severity == "info" for f in findings):
             return job, findings
@@ -94,7 +100,7 @@ class Examiner:
         return job, self._diagnosis.diagnose(job, self._sampled_at)
 
     def diagnose(self, jobs: Sequence[JobState], machine: MachineState) -> list[Diagnosed]:
-        """Of the last sample. A job that can't be diagnosed costs the others nothing."""
+        """Diagnoses the jobs of the last sample. An error in one job does not affect the others."""
         self._jobs = self._devices.annotate(jobs, machine, self._sampled_at)
         found, known, self.undiagnosed = {}, self.undiagnosed, {}
         for job in self._diagnosis.begin(self._jobs):

@@ -1,4 +1,4 @@
-"""The engine's part that is about jobs: it finds and samples them, and has them examined."""
+"""The engine's side of jobs: it finds and samples them, and passes them to the examiner."""
 
 import queue
 import time
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gpuwatch.engine.examiner import Examiner
 
 
-_UNHURRIED = 5.0  # seconds between looks at a job that is idle, or whose GPU is at work
+_UNHURRIED = 5.0  # seconds between samples of a bare job that is idle, or whose GPU is at work
 
 
 class _Root(NamedTuple):
@@ -30,7 +30,10 @@ class _Root(NamedTuple):
 
 
 class JobWatch:
-    """`note` and `stacks` are for any thread. The engine's lock guards the rest."""
+    """Samples and diagnoses this host's jobs for the engine.
+
+    Any thread may call `note` and `stacks`. The other methods need the engine's lock.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class JobWatch:
         self.expects_jobs = False
         self.sampled_at = 0.0
         if not brisk:
-            # Imported now, as an upgrade may replace the files while a daemon runs.
+            # Import the examiner now, as an upgrade may replace its files while a daemon runs.
             self._examining()
 
     def configure(self, config: WatchConfig, *, attach: bool) -> None:
@@ -104,7 +107,7 @@ class JobWatch:
         return self._jobs
 
     def diagnose(self, machine: MachineState, past: Callable[[], MemoryPast]) -> list[Diagnosed]:
-        """Of the last sample."""
+        """Diagnoses the jobs of the last sample."""
         jobs = [replace(job, memory_past=past()) if job.all_deaths else job for job in self._jobs]
         found = self._examiner.diagnose(jobs, machine) if self._examiner else []
         self._follow_gpus(machine, [each for each in found if not each.findings])
@@ -129,7 +132,10 @@ class JobWatch:
         return self._examiner
 
     def _follow_gpus(self, machine: MachineState, healthy: Sequence[Diagnosed]) -> None:
-        """A process that is new on a GPU is looked at on the next tick, which comes at once."""
+        """Tells the tracker which processes are on GPUs, and which jobs can be sampled less often.
+
+        If a process is new on a GPU, the next tick begins at once, to look at it.
+        """
         visible = {use.pid for use in machine.processes}
         on_gpus = {p.pid for gpu in machine.gpus for p in gpu.computing} & visible
         self.expects_jobs = not self._only_followed and not on_gpus <= self._tracker.on_gpus

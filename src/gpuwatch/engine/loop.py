@@ -28,16 +28,19 @@ from gpuwatch.sensors.jobs.tracker import Followed
 from gpuwatch.system.kubernetes import host_name
 
 log = logging.getLogger(__name__)
-_SHORTEST_PAUSE = 0.02  # between ticks, however often the engine is woken
+_SHORTEST_PAUSE = 0.02  # seconds between ticks, however often the engine is woken
 # A tick that is this many seconds late means that gpuwatch itself was suspended.
 _FROZEN_AFTER = 2.0
 
 
 class Engine:
-    """One thread is in `run`. The rest is for any thread.
+    """Samples, diagnoses and records on each tick, and publishes the result as `view`.
 
-    With `only_followed` it sees no other jobs. With `history` it carries on from the store.
-    With `brisk` somebody waits for its answer, so it spends more CPU to get there.
+    One thread calls `run`. Any thread may call the other methods.
+
+    With `only_followed`, the engine sees only the processes passed to `follow` and their
+    descendants. With `history`, it carries on from the incidents in the store. `brisk` means that
+    somebody is waiting for the answer, so the engine spends more CPU to get it sooner.
     """
 
     def __init__(
@@ -77,9 +80,10 @@ class Engine:
     def run(
         self, until: Callable[[View], object], *, pause: float = math.inf, patient: bool = True
     ) -> View:
-        """Ticks until `until`, which is shown each tick's view, says to stop.
+        """Ticks until `until` returns true for a tick's view, and returns that view.
 
-        Ticks are at most `pause` apart. If `patient`, the first waits for the GPU driver.
+        Ticks are at most `pause` seconds apart. If `patient`, the first tick waits for the GPU
+        driver.
         """
         while True:
             try:
@@ -106,12 +110,12 @@ class Engine:
         self._wakeups.put(None)
 
     def follow(self, pid: int, followed: Followed, supervision: Supervision | None = None) -> None:
-        """Watches a process and all below it, ranks or not."""
+        """Watches a process and all its descendants, whether or not they are ranks."""
         with self._lock:
             self._jobs.follow(pid, followed, supervision, trial=False)
 
     def configure(self, config: Config) -> None:
-        """Open incidents, and what has been learnt of jobs and GPUs, are kept."""
+        """Applies new settings, keeping open incidents and what is known of jobs and GPUs."""
         with self._lock:
             self.config, watch = config, config.watch
             self._jobs.configure(watch, attach=watch.attach and watch.trace and self._resumes)
@@ -119,9 +123,10 @@ class Engine:
             self._incidents.configure(config)
 
     def retell(self, also: Iterable[str], tell: Callable[[list[Incident]], None]) -> bool:
-        """Gives `tell` the open incidents and those in `also`, while none of them can change.
+        """Calls `tell` with the open incidents and those whose ids are in `also`.
 
-        False if those that were open before this start have not been read yet.
+        No incident can change during the call. Returns False, and does not call `tell`, if the
+        incidents from before the engine started have not been read from the store yet.
         """
         with self._lock:
             if self._incidents.has_resumed:
@@ -136,7 +141,7 @@ class Engine:
 
     def _wait(self, longest: float) -> None:
         watch = self.config.watch
-        # A stall is judged from several samples, however short it is set to be.
+        # A stall is judged from several samples, however short `stall_after` is.
         interval = min(watch.interval, watch.stall_after / 4, longest)
         since = time.monotonic() - (self._ticked_at or 0.0)
         self._due = time.clock_gettime(time.CLOCK_BOOTTIME) + interval
@@ -199,12 +204,15 @@ class Engine:
             for each in self._diagnosed
             if each.job.id == incident.job or not incident.pids.isdisjoint(each.job.pids)
         ]
-        if not own:  # one that names processes ends with them
+        if not own:  # the job is gone. An incident that names processes is resolved when they end.
             return not incident.pids and not self._machine.state.driver_starting
         return any(incident.kind in each.ruled_out for each in own)
 
     def _concerns_us(self, finding: Finding, diagnosed: Sequence[Diagnosed]) -> bool:
-        """A command that watches its own job reports only on that job and its GPUs."""
+        """Whether a finding of the machine's rules is about a followed job or a device it uses.
+
+        A command that watches its own job reports nothing else.
+        """
         if finding.scope == "node":
             return self._machine.is_on_a_device_of(finding, [each.job for each in diagnosed])
         return any(each.job.id == finding.job and not each.trial for each in diagnosed)

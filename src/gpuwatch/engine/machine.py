@@ -1,4 +1,4 @@
-"""The engine's part that is about the machine, and about its bearing on jobs."""
+"""The engine's side of the machine: its faults, and how they bear on jobs."""
 
 import time
 from collections.abc import Hashable, Iterable, Sequence

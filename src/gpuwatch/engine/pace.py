@@ -1,4 +1,4 @@
-"""The engine's part that is about pace: it compares ranks, and samples their stacks."""
+"""The engine's side of pace: it compares a job's ranks, and samples their stacks."""
 
 import time
 from collections.abc import Callable, Collection
@@ -28,10 +28,10 @@ class _Watched:
     def __init__(self) -> None:
         self.history, self.due = PaceHistory(), 0.0
         self.profiler: Profiler | None = None
-        self.suspects: frozenset[int] = frozenset()  # when the sampling began
+        self.suspects: frozenset[int] = frozenset()  # the suspected stragglers when sampling began
         self.step: float | None = None  # the step time when the sampling began
         self.restarts = 0
-        self.is_brief = False  # so that a command can wait for it
+        self.is_brief = False  # the sampling is short enough for a one-off command to wait for it
 
     def stop_sampling(self) -> None:
         if self.profiler is not None:
@@ -49,7 +49,7 @@ class PaceWatch:
             self._jobs.pop(gone).stop_sampling()
 
     def follow(self, job: JobState, now: float, config: WatchConfig) -> tuple[Pace, Finding | None]:
-        """Updates the job's pace.
+        """Updates and returns the job's pace, with a finding if the job has a straggler.
 
         The last verdict is kept through a pause, such as a checkpoint.
         """
@@ -94,7 +94,7 @@ class PaceWatch:
             history.update(job, now, stall_after)
         affordable = (time.thread_time() - began) / _COMPARING
         watched.due = now + min(max(affordable, stall_after / 4), 1.5 * stall_after)
-        # One job at a time, so that the cost does not grow with their number.
+        # Only one job is sampled at a time, so that the cost does not grow with the number of jobs.
         busy = any(other.profiler for other in self._jobs.values())
         if not busy and (order := history.order(job, now, stall_after)):
             ranks = [(target, r) for r in order.ranks if (target := self._target_of(r.pid))]

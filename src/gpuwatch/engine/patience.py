@@ -10,7 +10,7 @@ _QUIET = 1.5  # seconds
 
 
 def needs_a_look(process: RankState, now: float, stall_after: float) -> bool:
-    """Whether it has been quiet for longer than its steps explain, and is in no collective."""
+    """Whether to inspect a process: it is in no collective, and quiet for longer than usual."""
     in_call = process.call is not None and process.call.kind != "teardown"
     if not process.activity or in_call or frames.waits_for_requests(process.frames):
         return False
@@ -24,7 +24,7 @@ def needs_a_look(process: RankState, now: float, stall_after: float) -> bool:
 
 
 def is_undersampled(job: JobState, now: float, stall_after: float) -> bool:
-    """A rank waits, and there have been too few samples of late to tell for whom."""
+    """Whether a rank waits, and there are too few recent samples to tell for whom."""
     waits = any(rank.call or heads(rank) for rank in job.live)
     sparse = any(
         not r.readable or not activity.is_well_sampled(r, now, stall_after) for r in job.live
@@ -54,7 +54,7 @@ def undecided_waits(job: JobState) -> set[object]:
 def _may_be_stuck(process: RankState, *, shy: bool) -> bool:
     """Whether the process may be stuck.
 
-    `shy` asks for more evidence, where nobody is known to wait for it.
+    `shy` asks for more evidence. It is for a process that nothing is known to be waiting for.
     """
     if process.gpu_mode in ("spins", "works"):
         return process.gpu_mode == "spins" or process.call is not None

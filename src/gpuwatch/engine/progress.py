@@ -1,4 +1,4 @@
-"""How far each rank has come, in terms that compare across hosts."""
+"""How far each rank has come, in terms that can be compared across hosts."""
 
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.progress import GroupProgress, JobProgress, RankProgress
@@ -6,9 +6,10 @@ from gpuwatch.model.text import digest
 
 
 def cluster_job(job: JobState) -> str:
-    """An id that the job has on all its hosts.
+    """An id for the job that is the same on all its hosts.
 
-    Jobs that meet on localhost keep their own ids, as unrelated ones all use localhost:29500.
+    A job whose ranks are all on this host keeps its own id, as unrelated jobs all have their
+    rendezvous at localhost:29500.
     """
     if (job.world_size or 0) <= len(job.ranks):
         return job.id

@@ -1,4 +1,4 @@
-"""Takes this host's snapshot, and says when it has been watched for long enough."""
+"""Takes this host's snapshot, and says whether its ranks have been watched for long enough."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ def take(
 ) -> Snapshot:
     """A snapshot of what is in `report`.
 
-    A job's stacks are its `fresh` ones, or else its hang's.
+    A job's stacks come from `fresh`, by job id, or else from the job's open hang incident.
     """
     listed = {job.id: job for job in report.jobs}
     incidents = tuple(incident for incident in report.incidents if not incident.resolved_at)
@@ -90,7 +90,8 @@ def has_gaps(snapshot: Snapshot) -> bool:
 
 def _long_quiet(rank: Rank, stall_after: float) -> bool:
     watched, margin = rank.activity[0][0], _MARGIN
-    # Set-up and kernels can be slow, and with no entry only watching shows how long they last.
+    # Set-up and GPU kernels can be slow. With no unfinished recorder entry, only watching shows how
+    # long they have lasted.
     held = rank.awaits_gpu is not False or (rank.on_gpu and rank.call is not None)
     if held and all(done for *_, done in rank.entries):
         return watched > longest_watch(stall_after)

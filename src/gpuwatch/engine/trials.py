@@ -1,4 +1,7 @@
-"""The engine as the stress runner's threads see it. A trial's finding goes to its runner."""
+"""The stress runner's interface to the engine.
+
+A trial's finding is handed to the runner, and is not recorded as an incident directly.
+"""
 
 import threading
 import time
@@ -43,9 +46,13 @@ class Trials:
         return self._machine.state
 
     def take(self, trials: Sequence[Diagnosed], began: float) -> None:
-        """Takes the findings of a tick that `began` then. The loop calls it with the lock held."""
+        """Takes the trials' findings from one tick. The loop calls it with the lock held.
+
+        `began` is when that tick began.
+        """
         self._latest, self._latest_began = trials, began
-        # A trial's own process only repeats the status of the rank that failed, so ranks go first.
+        # A trial's root process only repeats the exit status of the rank that failed, so the ranks'
+        # findings go first.
         for job, findings, settled, *_ in sorted(trials, key=lambda each: each.job.solo):
             for finding in findings:
                 if job.root is not None and (finding.event or settled):
@@ -95,7 +102,7 @@ class Trials:
 
     def publish(self, run: Run) -> None:
         with self._lock:
-            # A run's counts only grow, so the totals take what is new since it was last shown.
+            # A run's counts are cumulative, so add only what is new since it was last published.
             before = self.runs.get(run.workload)
             counted = asdict(before.outcomes) if before and before.running else {}
             totals = Counter(self.totals.get(run.workload))

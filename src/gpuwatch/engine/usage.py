@@ -19,15 +19,15 @@ from gpuwatch.model.samples import BACKWARD_PASSES, MOST_RANKS, TimeProfile
 from gpuwatch.sensors.sampling.profiler import Plan, Profiler
 from gpuwatch.sensors.target import Target
 
-_UNDERUSED = 0.7  # a GPU's mean utilisation
-# Times stall_after: how long that must last, how long a profile takes, and the pause after one
-# that has found something, or nothing.
+_UNDERUSED = 0.7  # a GPU whose mean utilisation is below this is underused
+# In multiples of stall_after: how long underuse must last, how long a profile takes, the pause
+# after a profile that found a cause, and the pause after a profile that found none.
 _LASTS, _PROFILE, _RECHECK, _RESAMPLE = 3, 2, 12, 30
 _ROUNDS, _SHARE = 400, 0.015
 
 
 def gpu_load(job: JobState) -> float | None:
-    """The mean utilisation of its ranks' GPUs."""
+    """The mean utilisation of the job's GPUs, from 0 to 1, or None if it is unknown."""
     loads = (rank.gpu.utilization_percent for rank in job.live if rank.gpu is not None)
     known = [load for load in loads if load is not None]
     return fmean(known) / 100 if known else None
@@ -64,7 +64,11 @@ class UsageWatch:
     def follow(
         self, job: JobState, listed: Job, now: float, stall_after: float
     ) -> tuple[Job, Finding | None]:
-        """Adds the steps of a job with no collectives, and the last profile."""
+        """Profiles the job if that is due, and returns its listing and any finding of underuse.
+
+        The listing gains the latest profile and, for a job with no collectives, the step time from
+        the job's own counters.
+        """
         watched = self._jobs.get(job.id) or self._jobs.setdefault(job.id, _Watched(now))
         listed = _with_counted_steps(watched, job, listed, stall_after)
         if (load := gpu_load(job)) is not None:

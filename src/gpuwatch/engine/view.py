@@ -1,4 +1,7 @@
-"""What one tick saw. It is replaced whole, so any thread may use it without holding up the next."""
+"""What one tick saw.
+
+Each tick makes a new View, so any thread may use a View without holding up the next tick.
+"""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING
@@ -29,7 +32,7 @@ class View(Struct, frozen=True):
     expects_jobs: bool = False  # processes have come onto GPUs, and are yet to be looked at
     undecided_machine: frozenset[Hashable] = frozenset()
     undecided: Mapping[str, Set[object]] = {}  # by job, a token for each wait that could be a hang
-    undersampled: frozenset[str] = frozenset()  # jobs that wait, and were read too seldom
+    undersampled: frozenset[str] = frozenset()  # waiting jobs with too few samples to judge
     source_seconds: dict[str, float] = {}
     trials: dict[str, dict[str, int]] = {}  # by workload and outcome
 
@@ -42,7 +45,10 @@ class View(Struct, frozen=True):
         return waits | {job.id for job in self.report.jobs if job.id in listed and job.pace.pending}
 
     def not_yet_due(self) -> set[str | None]:
-        """The jobs with a wait that could be work, or that is being looked into."""
+        """The ids of the jobs that it is too early to judge.
+
+        Each has a wait that could still be work, or that is still being looked into.
+        """
         unknown = {job.id for job in self.jobs if any(r.awaits_gpu is None for r in job.ranks)}
         unknown |= self.undersampled
         unknown |= {job.id for job in self.report.jobs if job.pace.pending}
@@ -50,7 +56,7 @@ class View(Struct, frozen=True):
         return {incident.job for incident in patient if not incident.resolved_at} | unknown
 
     def measures(self, report: Report) -> Measures:
-        """Of what is in `report`, which may be one user's part of the whole."""
+        """The measures of the jobs in `report`, which may be only one user's part of the Report."""
         listed = {job.id for job in report.jobs}
         jobs = {job.id: job_progress(job, self.at) for job in self.jobs if job.id in listed}
         return Measures(report, jobs, self.source_seconds, self.trials)
@@ -58,7 +64,7 @@ class View(Struct, frozen=True):
     def snapshot(
         self, report: Report, stacks: Mapping[str, Sequence[ProcessStack]] | None = None
     ) -> "Snapshot":
-        """Of what is in `report`, likewise."""
+        """A snapshot of what is in `report`, which may be only one user's part of the Report."""
         from gpuwatch.engine.snapshots import take  # imported late, as `--once` does not need it
 
         return take(report, self.jobs, self.at, self.stall_after, stacks or {})

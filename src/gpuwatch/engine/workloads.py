@@ -28,7 +28,10 @@ def run_workloads(
     stop: threading.Event,
     progress: Callable[[Report], object],
 ) -> Report:
-    """Setting `stop` ends it early, with the trials so far."""
+    """Runs the workloads, and returns a Report with their results.
+
+    Setting `stop` ends the run early, and the Report then has the trials so far.
+    """
     # A trial's incident is open for the whole run, however long ago it last recurred.
     settings = replace(settings, watch=replace(settings.watch, hold=math.inf))
     engine = Engine(settings, state, only_followed=True)
