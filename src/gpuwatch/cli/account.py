@@ -16,7 +16,7 @@ from gpuwatch.present.lines import Line
 from gpuwatch.present.profiles import share_text
 from gpuwatch.sensors.sampling.profiler import Plan, Profiler
 
-_LONG = 6  # a job gets an account after so many times stall_after, or after a minute
+_LONG = 6  # a job is summarised if it ran for this many times stall_after, or for a minute
 _PLAN = Plan(pause=0.15, share=0.003, kept=2048)
 
 
@@ -26,15 +26,15 @@ class Account:
         self._job: JobState | None = None
         self._pids: set[int] = set()
         self._profiler: Profiler | None = None
-        # A script may run several programs, and the account is of the longest.
+        # A script may run several programs. These recordings are of the one that ran longest.
         self._longest: list[Recording] = []
-        self._load: tuple[float, int] = 0.0, 0  # a sum, and the number of its readings
+        self._load: tuple[float, int] = 0.0, 0  # the sum of GPU utilisations, and their number
         self._peak_on_gpu = 0
         self._step: float | None = None
         self.profile: TimeProfile | None = None
 
     def follow(self, view: View) -> None:
-        """On each tick."""
+        """Adds a tick's readings, and starts to profile the job's workers if they have changed."""
         if (
             job := min((j for j in view.jobs if j.live), key=lambda j: j.solo, default=None)
         ) is None:
@@ -53,7 +53,10 @@ class Account:
             self._profiler = Profiler(opened, _PLAN) if opened else None
 
     def _may_switch(self, job: JobState) -> bool:
-        """A child that the job starts for a while does not take the place of one that trains."""
+        """Whether the profiler may move to other processes.
+
+        It stays on a process that trains, even if the job starts a child for a while.
+        """
         own = [rank for rank in job.live if rank.pid in self._pids]
         return not job.solo or not any(map(trains, own))
 
@@ -64,7 +67,7 @@ class Account:
             self._longest = max(both, key=lambda own: max((r.seconds for r in own), default=0))
 
     def lines(self) -> list[Line]:
-        """Nothing for a job that ran only briefly."""
+        """Ends the profiling, and returns the summary. It is empty if the job ran only briefly."""
         self._close()
         seconds, job = time.monotonic() - self._began, self._job
         if job is None or seconds < min(60, _LONG * self._engine.config.watch.stall_after):

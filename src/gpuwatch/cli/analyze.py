@@ -13,7 +13,7 @@ from gpuwatch.present.incidents import brief
 from gpuwatch.present.lines import Line
 from gpuwatch.present.logged_jobs import story_lines, table_lines
 
-_QUIET_FOR = 1.0  # seconds. Most runs end sooner, and show no progress.
+_QUIET_FOR = 1.0  # seconds before progress is shown. Most runs end sooner.
 _REDRAW, _REPEAT = 0.1, 10.0  # seconds between updates, on a terminal and elsewhere
 # How many incidents are shown, and how many of those with their frames.
 _SHOWN, _WITH_FRAMES = 12, 3
@@ -24,7 +24,7 @@ def run_analyze(settings: Config, paths: tuple[str, ...], *, as_json: bool) -> i
     if "-" in paths and sys.stdin is not None and sys.stdin.isatty():
         output.say("reading standard input; end it with Ctrl-D")
     progress = _Progress()
-    gc.freeze()  # or the forked workers would copy every page that the collector scans
+    gc.freeze()  # otherwise garbage collection in the forked workers would copy every page it scans
     try:
         report = analyze(paths, settings, progress.tell)
     finally:

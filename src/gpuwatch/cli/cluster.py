@@ -33,7 +33,7 @@ def diagnose_job(
         progress.update("", f"taking snapshots of {count(len(members), cluster.noun)}")
     with contextlib.closing(Gathering(cluster.environment)) as gathering:
         gathering.start(layout.senders)
-        with contextlib.suppress(KeyboardInterrupt):  # what has come by then still counts
+        with contextlib.suppress(KeyboardInterrupt):  # on Ctrl-C, use the snapshots received so far
             gathering.wait(limit)
     progress.clear()
     snapshots, heard = gathering.latest(math.inf)

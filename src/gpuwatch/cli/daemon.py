@@ -28,7 +28,7 @@ _LEVELS = {"critical": logging.CRITICAL, "warning": logging.WARNING, "info": log
 
 
 def serve(load: Callable[[], config.Config]) -> int:
-    """`load` is called again at each SIGHUP."""
+    """Runs the daemon until it is stopped. `load` reads the config, and again at each SIGHUP."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     systemd.set_up_logging()
     faulthandler.enable()  # the watchdog's SIGABRT then shows where the loop was stuck
@@ -91,7 +91,7 @@ class _Daemon:
         # This comes last, so that the log has any problems by the time the daemon says it is ready.
         if not self._ready:
             self._ready = True
-            gc.freeze()  # what start-up made stays for good, and need not be walked again
+            gc.freeze()  # objects from start-up live for ever, so the collector can skip them
             gc.set_threshold(5000)
             for listener in filter(None, (self._server.listener, self._exporter)):
                 listener.start()
@@ -138,7 +138,8 @@ class _Daemon:
     def _log_sources(self, report: Report) -> None:
         for source in report.sources:
             before = self._sources.get(source.name, Source(source.name, "ok"))
-            # The detail lists pids, which come and go, so a change in it is not logged.
+            # Most sources' details list pids, which come and go, so a new detail is logged only for
+            # the config and the store.
             said = source.name in ("config", "store") and source.detail != before.detail
             if source.state != before.state or said:
                 words = (f"{source.name}: {source.detail or source.state}.", source.remedy or "")

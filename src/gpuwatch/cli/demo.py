@@ -78,18 +78,21 @@ def run_demo(settings: Config) -> int:
 
 @contextlib.contextmanager
 def demo_feed(settings: Config) -> Iterator[PrivateFeed]:
-    """The jobs, under an engine and a store of their own. Nothing of them is left afterwards."""
+    """Starts the demo's jobs, with an engine and a store of their own, and yields their feed.
+
+    The jobs and their files are removed afterwards.
+    """
     python = _python_with_torch(settings)
     watch = WatchConfig(stall_after=_STALL_AFTER, hold=float("inf"), trace=settings.watch.trace)
     settings = replace(settings, watch=watch, stress=replace(settings.stress, enabled=False))
     with contextlib.ExitStack() as stack:
         folder = tempfile.mkdtemp(prefix="gpuwatch-demo-")
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        jobs = stack.enter_context(contextlib.ExitStack())  # they end once nothing watches
+        jobs = stack.enter_context(contextlib.ExitStack())  # the jobs end after the feed is closed
         feed = stack.enter_context(contextlib.closing(PrivateFeed(settings, Path(folder))))
         logs = [jobs.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in JOBS]
-        # All are started before any is waited for. Each is in a session of its own, out of the
-        # terminal's reach, and ends its job even if gpuwatch is killed.
+        # All the supervisors are started before any is waited for. Each is in a session of its own,
+        # out of reach of the terminal's signals, and ends its job even if gpuwatch is killed.
         options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "start_new_session": True}
         supervisions = [Supervision(feed.engine.note, stdout=f, stderr=f, **options) for f in logs]
         for supervision in supervisions:
@@ -114,7 +117,7 @@ def _python_with_torch(settings: Config) -> str:
 
 
 def _launch(engine: Engine, supervision: Supervision, python: str, script: Path, log: int) -> None:
-    # A copy, because code in site-packages would be taken for a library's and folded away.
+    # Run a copy, as frames in site-packages would be taken for a library's and folded away.
     shutil.copyfile(_PROGRAM, script)
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHERS)}
     started = supervision.launch(

@@ -36,7 +36,7 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
 
 
 class _WithCommand(click.Command):
-    """Keeps what follows `--` apart from the names before it."""
+    """A command whose arguments after `--` are a command line, passed as `command`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)

@@ -83,7 +83,11 @@ def _note_unused(own: HangSettings, daemons: HangSettings | None) -> None:
 
 
 def _write_metrics(textfile: Path | None, measures: Measures) -> None:
-    """Moved into place whole, and readable by the exporter that collects it."""
+    """Writes the metrics file, if one was asked for.
+
+    The file is renamed into place, so the exporter never collects half of it, and every user may
+    read it.
+    """
     if textfile is not None:
         from gpuwatch.service.metrics import render
 
@@ -118,7 +122,8 @@ class _Check:
 
             schedule = Schedule(engine.trials, engine.config, repeat=False)
             schedule.start()
-        watched: dict[object, float] | None = None  # since when, for each undecided wait or sign
+        # When each undecided wait or fault was first seen.
+        watched: dict[object, float] | None = None
 
         def decided(view: "View") -> bool:
             nonlocal watched

@@ -66,7 +66,10 @@ def show_json(report: Report) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Checked before a long run, so that its result is not lost at the end."""
+    """Raises UserError if the file can't be written.
+
+    Call it before a long run, so that the run's result is not lost at the end.
+    """
     existed = path.exists()
     try:
         if not path.is_fifo():
@@ -78,11 +81,12 @@ def check_writable(path: Path) -> None:
 
 
 def write_private(path: Path, data: bytes) -> None:
-    """Only its owner may read a file that holds a job's commands, stacks or output."""
+    """Writes a file that only its owner may read, as it holds commands, stacks or output."""
     try:
         with open(path, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
-            if path.is_file() and not path.is_symlink():  # not /dev/stdout, wherever that leads
-                with contextlib.suppress(PermissionError):  # somebody else made it for us
+            # Leave the mode of /dev/stdout's target alone.
+            if path.is_file() and not path.is_symlink():
+                with contextlib.suppress(PermissionError):  # the file may belong to another user
                     os.fchmod(file.fileno(), 0o600)
             file.write(data)
     except OSError as error:

@@ -92,7 +92,7 @@ def _record(engine: Engine, job: JobState, seconds: float) -> tuple[list[Recordi
     def is_over(view: View) -> bool:
         loads.extend(gpu_load(each) for each in view.jobs if each.id == job.id)
         left = end - time.monotonic()
-        # Ticks read its GPUs, and find out whether it hangs.
+        # The engine keeps ticking, to read the job's GPUs and to notice if the job hangs.
         pause = 1.0 if gpus_of(job) else _TICK
         return profiler.finished.wait(min(max(0.0, left), pause)) or left <= pause
 

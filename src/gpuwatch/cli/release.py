@@ -18,7 +18,7 @@ from gpuwatch.service import archive
 from gpuwatch.service.protocol import MAX_LISTED
 from gpuwatch.system import procfs, release
 
-_LONGEST_WAIT = 12.0  # seconds. A daemon's ticks are at most 10 apart.
+_LONGEST_WAIT = 12.0  # seconds for the probes to exit. A daemon's ticks are at most 10 s apart.
 
 
 def run_released(command: Sequence[str]) -> int:
@@ -47,11 +47,14 @@ def run_released(command: Sequence[str]) -> int:
 
 
 def _acknowledge_repairs(command: Sequence[str]) -> None:
-    """Older drivers do not show that a GPU has been reset, so its Xid would stay open."""
+    """If the command reset GPUs, acknowledges their incidents that were waiting for a repair.
+
+    Older drivers do not show that a GPU has been reset, so its Xid would otherwise stay open.
+    """
     if os.path.basename(command[0]) != "nvidia-smi" or {"-r", "--gpu-reset"}.isdisjoint(command):
         return
     chosen = re.search(r" (?:-i|--id)[ =](\S+)", " ".join(command))
-    # nvidia-smi also takes an address with a domain of eight digits, or with none.
+    # nvidia-smi also takes a PCI address with a domain of eight digits, or with no domain.
     wanted = [name.lower().removeprefix("0000") for name in chosen[1].split(",")] if chosen else []
 
     def was_reset(gpu: Gpu) -> bool:
@@ -67,7 +70,7 @@ def _acknowledge_repairs(command: Sequence[str]) -> None:
 
 
 def _is_probe(pid: int) -> bool:
-    """Whether it is an NVML probe that this user's request reaches. No other is waited for."""
+    """Whether the process is an NVML probe that will obey this user's request for release."""
     try:
         ours = os.geteuid() in (0, os.stat(f"/proc/{pid}").st_uid)
         return ours and PROBE in procfs.arguments(pid)[:4]

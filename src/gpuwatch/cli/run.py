@@ -37,10 +37,12 @@ from gpuwatch.system.helpers import FOR_THE_JOB
 
 KILLED_A_HANG = 124
 _FORWARDED = (*FOR_THE_JOB, signal.SIGTSTP, signal.SIGCONT)
-_WINDING_DOWN = 300.0  # seconds. A job that outlives a request to end by more has carried on.
+# Seconds. A job that runs this long after being asked to end is taken to have carried on.
+_WINDING_DOWN = 300.0
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish")
 _NO_NATIVE = "crashes get faulthandler's Python frames only"
-# The driver then prints the fault and its kernel. Without the GPU's memory, a dump takes seconds.
+# These make the driver print a CUDA fault and its kernel. The dump leaves out the GPU's memory, so
+# that it takes only seconds.
 _GPU_CORE_DUMP = {
     b"CUDA_ENABLE_COREDUMP_ON_EXCEPTION": b"1",
     b"CUDA_COREDUMP_SHOW_PROGRESS": b"1",
@@ -52,7 +54,8 @@ _GPU_CORE_DUMP = {
 class KillRule(NamedTuple):
     """When `run` kills a hung job. A hang that is proved is always killed at once."""
 
-    after: float | None = None  # for how long any other may last; by default, until it is critical
+    # Seconds that an unproved hang may last; None means until it is critical.
+    after: float | None = None
     at_warning: bool = False
 
     def applies_to(self, incident: Incident) -> bool:
@@ -62,7 +65,7 @@ class KillRule(NamedTuple):
         if incident.proved:
             return True
         if incident.unseen and incident.severity != "critical":
-            return False  # the host that has the culprit, if there is one, ends the job
+            return False  # if the culprit is on another host, that host's `run` ends the job
         if self.after is not None:
             return waited >= self.after
         return (
@@ -102,7 +105,7 @@ def run_command(
         except UserError as error:  # the job's own exit status still stands
             output.say(str(error))
     if job.interrupted:
-        # A shell ends its loop only if the command has died of the Ctrl-C, as the job did.
+        # A shell loop stops at Ctrl-C only if its command dies of SIGINT, so die as the job did.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
     return code
@@ -184,7 +187,10 @@ class _Run:
         supervision.forward(number)
 
     def _stderr_source(self) -> tuple[int | None, Callable[[], str | None]]:
-        """A descriptor for the relay to fill, if one is needed, and the reader of the tail."""
+        """A descriptor for the relay to copy stderr to, and a function that reads stderr's tail.
+
+        The descriptor is None if no relay is needed.
+        """
         # A shell at its prompt does job control through stderr, so that must be the terminal.
         shell = os.path.basename(self._command[0]) in _SHELLS
         interactive = shell and all(word in ("-i", "-l") for word in self._command[1:])
@@ -245,12 +251,13 @@ class _Run:
                 os.kill(victim, signal.SIGTERM)
         supervision.finished.wait(2)
         supervision.end()
-        supervision.stacks([])  # the answer comes only after every death has been reported
+        # A round trip: the supervisor answers only after reporting every death.
+        supervision.stacks([])
         return report
 
 
 def _suspend_self() -> None:
-    """The shell watches gpuwatch, so it must stop when the job does."""
+    """Suspends gpuwatch when its job is suspended, as the shell watches only gpuwatch."""
     handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTSTP)
     signal.signal(signal.SIGTSTP, handler)

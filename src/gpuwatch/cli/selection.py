@@ -17,7 +17,11 @@ from gpuwatch.system.memory import Memory
 
 
 def served_instead(pid: int) -> Measures | None:
-    """The daemon's account of the job, if only the daemon may read the process; otherwise None."""
+    """The daemon's measures of the process's job, if this user may not read the process.
+
+    None if the user may read it. Raises UserError if there is no such process, or if the daemon
+    can't help either.
+    """
     try:
         Memory(pid)
     except PermissionError:
@@ -51,7 +55,10 @@ def jobs_of(view: View, pid: int) -> list[JobState]:
 
 
 def focus(engine: Engine, pid: int) -> None:
-    """A process that is in no job is watched as a job of its own."""
+    """Makes the engine watch the process as a job of its own, if it is in no other job.
+
+    A bare job that has only one process does not count as another job.
+    """
     found = jobs_of(engine.view, pid)
     if all(job.bare and len(job.processes) == 1 for job in found):
         engine.follow(pid, Followed())

@@ -21,7 +21,7 @@ Narrowing = Callable[[Snapshot], Snapshot]  # leaves out the host's other jobs
 
 
 def send(settings: Config, narrowed: Narrowing, every: float | None) -> int:
-    """One snapshot, or one `every` so many seconds until standard input ends."""
+    """Prints one snapshot or, with `every`, one each so many seconds until standard input ends."""
 
     def emit(snapshot: Snapshot) -> None:
         snapshot = replace(narrowed(snapshot), slurm_node=os.environ.get("SLURMD_NODENAME"))
@@ -57,7 +57,7 @@ def send(settings: Config, narrowed: Narrowing, every: float | None) -> int:
 
 
 def of_slurm_job(slurm_job: str) -> Narrowing:
-    # A rank that was started by ssh lacks Slurm's variables.
+    # A rank that was started by ssh lacks Slurm's variables, so it is matched by its user.
     user = os.environ.get("SLURM_JOB_USER")
 
     def narrowed(snapshot: Snapshot) -> Snapshot:
@@ -78,7 +78,7 @@ def of_slurm_job(slurm_job: str) -> Narrowing:
 
 
 def of_pods(pods: Collection[str]) -> Narrowing:
-    """For the DaemonSet, which sees every pod of its node."""
+    """Keeps only these pods' jobs. It is for the DaemonSet, which sees every pod of its node."""
 
     def narrowed(snapshot: Snapshot) -> Snapshot:
         jobs = [job for job in snapshot.jobs if any(rank.pod in pods for rank in job.ranks)]
@@ -105,7 +105,8 @@ def inside_pod(pod: str) -> Narrowing:
             replace(each, culprits=tuple(replace(culprit, pod=pod) for culprit in each.culprits))
             for each in snapshot.incidents
         )
-        # Pods that share the node's network also share its name, but not their pids.
+        # Pods on the node's network share its host name but not its pids, so the pod's name is used
+        # as the host.
         host = pod.rpartition("/")[2]
         return replace(snapshot, host=host, jobs=tuple(jobs), incidents=tuple(incidents))
 

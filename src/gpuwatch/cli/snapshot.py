@@ -66,7 +66,10 @@ class _Wait:
 
 
 def from_daemon() -> Snapshot | None:
-    """The daemon's snapshot, if it is of this host. A socket on a shared disk may be another's."""
+    """The daemon's snapshot, or None if there is none of this host.
+
+    A socket on a shared disk may belong to another host's daemon.
+    """
     with contextlib.suppress(UserError):
         served = ask(config.socket_paths(), Request("snapshot"), Snapshot)
         return served if served and served.host == host_name() else None
@@ -105,7 +108,10 @@ def prepare(directory: Path) -> None:
 
 
 def save(directory: Path, snapshot: Snapshot) -> Path:
-    """It replaces that host's earlier snapshot, and no other file."""
+    """Writes the snapshot into the folder, and returns its path.
+
+    It replaces an earlier snapshot from the same machine, but no other file.
+    """
     name = re.sub(r"[^\w.-]", "_", snapshot.host).lstrip(".")[:100] or "host"
     path = directory / f"{name}.snapshot.json"
     if os.path.lexists(path) and _machine_of(path) != snapshot.machine:

@@ -50,7 +50,10 @@ def _take(settings: Config, pid: int, *, patient: bool) -> Report:
 
 
 def _from_daemon(report: Report, pid: int) -> Report:
-    """The stacks that the daemon already has, of ranks that are quiet. It takes none on request."""
+    """Adds to the report the stacks that the daemon already has, which are of quiet ranks.
+
+    The daemon takes no stacks on request.
+    """
     stacks: list[ProcessStack] = []
     if snapshot := ask(socket_paths(), Request("snapshot"), Snapshot):
         unpacker, ids = Unpacker(snapshot), {job.id for job in report.jobs}

@@ -95,7 +95,7 @@ def _run(
         if arguments.device is not None:
             return devices.chosen(arguments.device, state.gpus)
         if arguments.command and not arguments.names:
-            return devices.Devices()  # a command picks its own
+            return devices.Devices()  # a user's command picks its own devices
         found = devices.idle(state, settings.stress.exclusive_gpus)
         advice = found.unavailable and f"{found.unavailable}; choose with --device"
         return found._replace(unavailable=advice)
