@@ -1,1 +1,1 @@
-"""What the UI reads and does. It runs with the viewer's rights, off the UI thread."""
+"""What the UI reads and does. This code runs with the viewer's rights, off the UI thread."""

@@ -27,19 +27,23 @@ class Order(NamedTuple):
 
 
 def workloads(settings: Config) -> dict[str, str]:
-    """Each name with its description."""
+    """The description of each available workload, by name."""
     return {name: w.description for name, w in catalogue.available(settings.stress).items()}
 
 
 class Bench:
-    """`runs` and `incidents` are replaced whole, so any thread may read them."""
+    """Runs workloads in the background, and holds their results.
+
+    `runs` and `incidents` are replaced and never changed in place, so any thread may read them.
+    """
 
     def __init__(self, settings: Config, state: Path, changed: Callable[[], object]) -> None:
         self._settings = settings
         self._state, self._changed = state, changed
         self._stop = threading.Event()
         self._work: Future[None] | None = None
-        self.ordered: tuple[str, ...] = ()  # what is running or has yet to
+        # The workloads that were asked for, until all have ended.
+        self.ordered: tuple[str, ...] = ()
         self.runs: dict[str, Run] = {}
         self._replaced: dict[str, Run | None] = {}
         self.incidents: dict[str, Incident] = {}
@@ -57,7 +61,11 @@ class Bench:
         return self._work
 
     def latest_runs(self, report: Report) -> dict[str, Run]:
-        """A run of the user's stands in for the schedule's, until the schedule has a newer one."""
+        """The run to show for each workload.
+
+        A run that the user started is shown in place of the scheduled run, until the schedule has a
+        newer run.
+        """
         scheduled = {run.workload: run for run in report.runs}
         for name in self.runs:
             if name in self.ordered or name not in self._replaced:

@@ -35,7 +35,7 @@ class ClusterFeed(Feed):
         raise UserError("this view stores nothing. Acknowledge it on its host")
 
     def stacks(self, pid: int, job: Job | None, report: Report) -> tuple[ProcessStack, ...]:
-        """Those that the hosts last sent, which they take only of ranks that are quiet."""
+        """The stacks that the hosts last sent. The hosts take stacks only of quiet ranks."""
         found: list[ProcessStack] = []
         for snapshot in self._job.snapshots:
             unpacker = Unpacker(snapshot)

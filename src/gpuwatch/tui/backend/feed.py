@@ -16,10 +16,11 @@ from gpuwatch.tui.backend import processes
 
 
 class Feed(ABC):
-    """Any method may block, and may raise UserError."""
+    """A source of reports and incidents. Any method may block, and may raise UserError."""
 
     origin: str
-    is_local = True  # its pids are of this machine, where workloads would run too
+    # The reports are of this machine, so their pids are local and workloads can be run.
+    is_local = True
     pause = 0.5  # seconds between two calls of `latest`
 
     def __init__(self, settings: config.Config, state: Path) -> None:
@@ -28,10 +29,10 @@ class Feed(ABC):
 
     @abstractmethod
     def latest(self) -> Report | None:
-        """None until there is a first report."""
+        """The newest report, or None until there is a first report."""
 
     def history(self) -> list[Series]:
-        """What was read before the UI was opened."""
+        """The readings from before the UI was opened, for its charts."""
         return []
 
     def recent(self, limit: int) -> list[Incident]:
@@ -65,4 +66,4 @@ class DaemonFeed(Feed):
         return ask(config.socket_paths(), Request("history"), list[Series]) or []
 
     def close(self) -> None:
-        """Each request has a connection of its own."""
+        """There is nothing to close, as each request has a connection of its own."""

@@ -8,7 +8,10 @@ from gpuwatch.model.errors import UserError
 
 
 def save_markdown(stem: str, text: str) -> Path:
-    """In the working directory, and never over another file."""
+    """Writes `text` to a new file in the working directory, and returns its path.
+
+    If the name is taken, a number is added to it, so no file is overwritten.
+    """
     for number in itertools.count(1):
         name = f"{stem}.md" if number == 1 else f"{stem}-{number}.md"
         try:

@@ -49,7 +49,10 @@ class LocalFeed(Feed):
         return incident
 
     def stacks(self, pid: int, job: Job | None, report: Report) -> tuple[ProcessStack, ...]:
-        """The engine may be tracing the job, and then only it can pause the job's threads."""
+        """Takes the stacks through the engine, if it is watching the job.
+
+        The engine may be tracing the job, and then nothing else can pause the job's threads.
+        """
         watched = (state for state in self.engine.view.jobs if job and state.id == job.id)
         state = next(watched, None)
         return (state and self.engine.stacks(state)) or super().stacks(pid, job, report)
@@ -73,7 +76,7 @@ class JoiningFeed(LocalFeed):
         self._answer = in_background(self._daemon.latest)
 
     def latest(self) -> Report | None:
-        # The daemon is asked in the background, so that one which hangs holds up no reading.
+        # The daemon is asked in the background, so that a hung daemon can't delay a report.
         if not self._joined and self._answer.done():
             if self._answer.exception() is None:
                 self._joined, self.origin = True, self._daemon.origin
@@ -101,7 +104,10 @@ class PrivateFeed(LocalFeed):
         self._ranked: dict[str, Job] = {}
 
     def latest(self) -> Report | None:
-        """A failed job stays as it was last read. The engine would list just its launcher."""
+        """The newest report, with each failed job shown as it was when it last had ranks.
+
+        Once the ranks have died, the engine lists only the job's launcher.
+        """
         if (report := super().latest()) is None:
             return None
         self._ranked |= {job.name: job for job in report.jobs if job.world_size}

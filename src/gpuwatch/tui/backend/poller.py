@@ -1,4 +1,4 @@
-"""Asks a feed for reports, and passes on only what is news."""
+"""Polls a feed for reports, and tells the UI only when something has changed."""
 
 import threading
 import time
@@ -13,7 +13,7 @@ _FIRST_PAUSE = 0.02
 
 
 class Poller:
-    """`changed` is called on its thread when `report` or `problem` has changed."""
+    """Polls on a thread of its own, and calls `changed` there on a new `report` or `problem`."""
 
     def __init__(self, feed: Feed, changed: Callable[[], object]) -> None:
         self._feed, self._changed = feed, changed
@@ -25,7 +25,10 @@ class Poller:
 
     @property
     def problem(self) -> str | None:
-        """Why the report is out of date. A daemon can also answer, but have stopped looking."""
+        """Why the report is out of date, or None if it is not.
+
+        Either the feed has failed, or it still answers but has stopped taking new readings.
+        """
         if self._error is None and time.monotonic() - self._fresh_at > self._feed.patience:
             return "no new reading has come"
         return self._error

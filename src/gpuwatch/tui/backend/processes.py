@@ -1,4 +1,4 @@
-"""Stacks of, signals to and readings of the processes that a report lists."""
+"""Acts on the processes in a report: takes their stacks, signals them and reads their usage."""
 
 import contextlib
 import signal
@@ -19,7 +19,10 @@ _MAX_CHILDREN = 64
 
 
 def claim(pid: int, report: Report) -> psutil.Process:
-    """The process that the report meant. psutil refuses to signal a later one with its pid."""
+    """The process that had this pid when the report was made. Raises UserError if it is gone.
+
+    psutil then refuses to signal any later process that reuses the pid.
+    """
     if report.host != host_name():
         raise UserError(f"pid {pid} is on {report.host}; run gpuwatch there")
     try:
@@ -43,7 +46,7 @@ def send(process: psutil.Process, number: signal.Signals) -> None:
 
 
 def stacks(pid: int, job: Job | None, report: Report, *, pause: bool) -> tuple[ProcessStack, ...]:
-    """Of the job's live ranks and their children or, with no job, of the one process."""
+    """The stacks of the job's live ranks, or of `pid` if there is no job, and their children's."""
     from gpuwatch.capture.live import take_stacks
 
     ranks = {row.pid: row.rank for row in job.ranks if row.pid} if job else {pid: None}
@@ -83,7 +86,7 @@ class Usage(NamedTuple):
 
 
 class UsageMeter:
-    """For ranks that are on no GPU, whose CPU and memory use a report does not give."""
+    """Reads the CPU and memory use of ranks that are on no GPU, as a report does not give it."""
 
     def __init__(self) -> None:
         self._known: dict[int, psutil.Process] = {}

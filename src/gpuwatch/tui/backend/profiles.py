@@ -1,4 +1,4 @@
-"""Samples the job whose page is open, for as long as that page asks."""
+"""Profiles the job whose page is open, for as long as that page keeps asking for the profile."""
 
 import contextlib
 import threading
@@ -23,7 +23,11 @@ class LiveProfile:
         self._latest: TimeProfile | None = None
 
     def of(self, job: Job) -> TimeProfile | None:
-        """The daemon's last, if the job may not be read from here."""
+        """The job's latest profile. Asking starts the sampling, and keeps it going.
+
+        If there are no samples, as when this user may not read the job, the result is the daemon's
+        last profile.
+        """
         self._asked_at = time.monotonic()
         if job.id != self._job:
             self._job, self._latest = job.id, None

@@ -14,7 +14,7 @@ _AROUND, _LONGEST = 3, 400
 class Place(NamedTuple):
     file: str
     line: int
-    pid: int | None = None  # of a live process, whose root and working directory give the path
+    pid: int | None = None  # a live process whose root and working directory resolve `file`
 
 
 class Excerpt(NamedTuple):
@@ -49,7 +49,8 @@ def _require_regular(status: os.stat_result) -> os.stat_result:
 
 
 def _read(path: str, line: int) -> Excerpt:
-    _require_regular(os.stat(path))  # merely opening a device can do something
+    # Checked before opening, as opening a device can have side effects.
+    _require_regular(os.stat(path))
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb", 0) as file:
         status = _require_regular(os.fstat(file.fileno()))
         # The kernel's endless files, such as /proc/kmsg, have a size of zero.

@@ -10,7 +10,11 @@ T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
-    """Not on an executor, whose threads are joined at exit: a stuck read must not stop Quit."""
+    """Runs `work` on a daemon thread, and returns a future for its result.
+
+    An executor's threads are joined at exit, so with an executor a stuck read would stop the user
+    from quitting.
+    """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
