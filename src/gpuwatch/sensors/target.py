@@ -22,14 +22,15 @@ from gpuwatch.system.memory import Memory, UnreadableError
 C10D = "torch.distributed.distributed_c10d"
 GPU_DRIVERS = ("libcuda.so", "libamdhip64.so")
 _WAIT = "_ZN4c10d{}4waitENSt6chrono8durationIlSt5ratioILl1ELl1000EEEE"
-_GRAPH_TASK_ID = "_ZN5torch8autograd12_GLOBAL__N_113graph_task_idE"  # autograd numbers its runs
+# Autograd's count of backward passes.
+_GRAPH_TASK_ID = "_ZN5torch8autograd12_GLOBAL__N_113graph_task_idE"
 _WAITS = {
     CPU_LIBRARY: {
         _WAIT.format("16ProcessGroupGloo8RecvWork"): "irecv",
         _WAIT.format("16ProcessGroupGloo8SendWork"): "isend",
         _WAIT.format("4Work"): "wait",
     },
-    # These hold the host only in blocking-wait mode.
+    # These block the calling thread only in NCCL's blocking-wait mode.
     "libtorch_cuda.so": {
         _WAIT.format("16ProcessGroupNCCL8WorkNCCL"): "wait",
         _WAIT.format("5nccl28WorkNCCL"): "wait",
@@ -44,7 +45,10 @@ class Group(NamedTuple):
 
 
 class Target:
-    """Raises PermissionError if the process may not be read, and OSError if it is gone."""
+    """A process that is open for reading.
+
+    Creating it raises PermissionError if the process may not be read, and OSError if it is gone.
+    """
 
     def __init__(self, pid: int, *, torch: bool = True) -> None:
         self.pid = pid
@@ -54,7 +58,8 @@ class Target:
         self.libraries: dict[str, procfs.Mapping] = {}
         self.python: interpreter.Interpreter | None = None
         self.python_problem: str | None = None
-        # A cycle would keep an ended process's descriptor and maps until a rare full collection.
+        # A reference cycle would keep an ended process's descriptor and maps until the next full
+        # garbage collection, which is rare.
         weak = weakref.proxy(self)
         self.recorders = Recorders(pid, self.memory, lambda: Target.environment(weak))
         self.allocator = Allocator(pid, self.memory)
@@ -99,7 +104,10 @@ class Target:
                     self.waits |= {span: _WAITS[name][symbol] for symbol, span in found.items()}
 
     def _torch_package(self) -> str:
-        """conda-forge and Debian keep torch's libraries outside its folder, so Python is asked."""
+        """The folder of the torch package.
+
+        Python is asked first, as conda-forge and Debian keep torch's libraries outside that folder.
+        """
         with contextlib.suppress(UnreadableError):
             if self.python and (file := self.python.module_global("torch", "__file__")):
                 return os.path.dirname(self.python.objects.text(file))
@@ -132,9 +140,12 @@ class Target:
         return self._c_environment() or procfs.environment(self.pid)
 
     def _c_environment(self) -> dict[str, str]:
-        """libc's, which has what was set after exec, and outlives the interpreter."""
+        """The environment as libc holds it.
+
+        It has the variables that were set after exec, and it outlives the interpreter.
+        """
         libc = self.libraries.get("libc.so.6")
-        # A program that refers to `environ` itself holds the live copy of it.
+        # The executable is tried before libc: if it refers to `environ`, it holds the live copy.
         for mapping in (*self.maps[:1], *([libc] if libc else [])):
             try:
                 if found := elf.locate(self.pid, mapping, ("__environ",)):

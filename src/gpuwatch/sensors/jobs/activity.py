@@ -9,12 +9,13 @@ from typing import NamedTuple
 from gpuwatch.model.jobs import RunState
 from gpuwatch.system import procfs
 
-# These threads wake or spin whether or not the job gets anywhere.
+# The names of communication and driver threads, which wake or spin even when the job is stuck.
 _TRANSPORT = re.compile(
     r"gloo_|pt_gloo|pt_nccl|pt_tcpstore|NCCL |cuda[-0-9]|async$|event_engine|grpc"
 )
 _STATES: dict[str, RunState] = {"R": "running", "T": "stopped", "D": "disk-sleep"}
-_TRACER_PAUSE = 1.5  # seconds. A tracer that only takes stacks lets go sooner.
+# Seconds in a ptrace stop that count as stopped. A tracer that only takes stacks lets go sooner.
+_TRACER_PAUSE = 1.5
 _OWN_TRACER_PAUSE = 30.0
 _PTRACE_EVENT_STOP = 128
 
@@ -28,16 +29,22 @@ class Usage(NamedTuple):
 
 
 class Meter:
-    """Adds up increments, so that a thread or child that ends takes nothing away."""
+    """Reads a rank's run state, and its CPU time and I/O with those of its children.
+
+    The totals are sums of increments, so they do not fall when a thread or a child ends.
+    """
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._last: dict[int, tuple[float, int]] = {}
         self._cpu = self._transport_cpu = 0.0
         self._io = 0
-        self._switches: int | None = None  # the kernel's count for the lead thread, as last read
-        self._by_tracer = 0  # how many of those a tracer caused, as when gpuwatch takes stacks
-        self._traced: tuple[int, float] | None = None  # its wakeups, and since when it is held
+        # The lead thread's voluntary context switches, as last read.
+        self._switches: int | None = None
+        self._by_tracer = 0  # how many of those switches a tracer caused, as when taking stacks
+        # During a ptrace stop: the lead thread's count of switches, and when the stop was first
+        # seen.
+        self._traced: tuple[int, float] | None = None
 
     def read(self, lead: int, children: Iterable[int]) -> Usage:
         threads = procfs.thread_stats(self._pid)
@@ -84,7 +91,8 @@ class Meter:
             return "stopped"
         if cause and held >= _OWN_TRACER_PAUSE:
             return "stopped"
-        # A pause to take its stacks is no sign of work, but a pause to record its crash is.
+        # A stop to take the thread's stack counts as sleeping, as it is no sign of work. A stop to
+        # record a crash counts as running.
         if cause:
             return "sleeping" if thread.exit_code >> 8 == _PTRACE_EVENT_STOP else "running"
         return "stopped" if held >= _TRACER_PAUSE else _STATES.get(thread.state, "sleeping")
@@ -100,9 +108,9 @@ class Meter:
 
 
 def is_stopped_alone(pid: int) -> bool:
-    """Whether it was stopped on its own, and not with its whole session.
+    """Whether the process was stopped on its own, and not with its whole session.
 
-    Ctrl-Z needs a terminal, and a freezer or a scheduler would stop its parent too.
+    Ctrl-Z needs a terminal, and a cgroup freezer or a scheduler would stop the parent too.
     """
     own = procfs.stat(pid)
     return (
@@ -111,7 +119,7 @@ def is_stopped_alone(pid: int) -> bool:
 
 
 def awaits_input(pid: int) -> bool:
-    """It is at a prompt, or reads the standard input that it shares with gpuwatch."""
+    """Whether the process waits at a prompt, or reads the stdin that it shares with gpuwatch."""
     try:
         blocked = procfs.syscall(pid, pid)
         if blocked is None or blocked.name not in ("read", "select", "pselect", "poll", "ppoll"):
@@ -121,7 +129,7 @@ def awaits_input(pid: int) -> bool:
         if blocked.name == "read":
             ours = source == os.readlink("/proc/self/fd/0")
             return blocked.arguments[0] == 0 and (terminal or ours)
-        return terminal and blocked.arguments[0] == 1  # one descriptor, as line editors wait
+        return terminal and blocked.arguments[0] == 1  # line editors wait on just one descriptor
     except OSError:
         return False
 

@@ -1,4 +1,4 @@
-"""What a command line is called."""
+"""Finds a short name for a command line."""
 
 import os
 from collections.abc import Sequence

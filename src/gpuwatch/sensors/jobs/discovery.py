@@ -1,7 +1,7 @@
 """Keeps a table of this host's processes, and finds those that may be ranks.
 
-Most processes cost one line of a directory listing per tick. Only Python processes are opened,
-and the older one is, the less often it is looked at.
+Most processes cost one line of a directory listing per tick. Only Python processes are opened, and
+the older a process is, the less often it is looked at.
 """
 
 import functools
@@ -20,12 +20,13 @@ from gpuwatch.sensors.target import Target
 from gpuwatch.system import procfs
 from gpuwatch.system.deadlines import Guard
 
-# A long listing is costly, and a new rank takes about as long as this pause to import torch.
+# Listing /proc is costly when it is long, so the pause between listings grows by so many seconds
+# for each _CROWD entries. A new rank takes about as long as the pause to import torch.
 _CROWD, _PAUSE_PER_CROWD, _LONGEST_PAUSE = 500, 0.75, 4.0
-# Processes are listed again after so many seconds even if their count is the same, as a container
-# may fake that count.
+# /proc is listed again after this many seconds even if /proc/loadavg shows no change, as a
+# container may fake that file.
 _RELISTING = 2.0
-# The time between looks: this share of the process's age, up to so many seconds.
+# The time between looks at a process, as (a share of its age, the most seconds).
 _PYTHON_PACE, _OTHER_PACE = (0.05, 4.0), (0.5, 60.0)
 
 
@@ -35,23 +36,25 @@ class Process:
     look_at: float = 0.0
     target: Target | None = None
     identity: Identity | None = None
-    inherited: bool = False  # stays set, so that an orphaned worker is not taken for a rank
+    # It only inherited a rank's variables. This stays set, so that an orphaned worker is not taken
+    # for a rank.
+    inherited: bool = False
     busy_at: float | None = None  # when it was last seen to have used the CPU
-    denied: bool = False  # it is a rank, and may not be read
+    denied: bool = False  # it seems to be a rank, but gpuwatch has no permission to read it
     # It computes on a GPU, and is not below a process that is already followed.
     on_gpu: bool = False
-    role: str | None = None  # in a server whose ranks are below it
-    groups: object = None  # those that its identity was worked out from
+    role: str | None = None  # its part in a server whose ranks are below it, such as "engine"
+    groups: object = None  # the process groups that its identity was worked out from
 
 
 class Discovery:
     def __init__(self) -> None:
         self.processes: dict[int, Process] = {}
-        self._pythons: dict[int, Process] = {}  # those that have been looked into
+        self._pythons: dict[int, Process] = {}  # the processes that are opened and read
         self._children: defaultdict[int, set[int]] = defaultdict(set)
         self._listed: set[str] = set()
         self._listed_at, self._census = -math.inf, b""
-        self._agenda: list[tuple[float, int]] = []  # a heap of when to look at which pid
+        self._agenda: list[tuple[float, int]] = []  # a heap of (time of next look, pid)
         self._on_gpus: Set[int] = frozenset()
         self._guard: Guard[int] = Guard()
 
@@ -88,7 +91,7 @@ class Discovery:
                 )
                 self._pythons[pid] = process
             else:
-                # What is below a followed process is watched closely, whatever it is.
+                # A descendant of a followed process is looked at often, even if it is not Python.
                 close = not lineage.isdisjoint(followed)
                 pace = _PYTHON_PACE if close else _OTHER_PACE
                 self._plan(process, now + _pause(process.stat, *pace))
@@ -161,7 +164,7 @@ class Discovery:
         return tuple(chain)
 
     def spawning_at(self, ranks: Collection[int]) -> float | None:
-        """When the mp.spawn that began these ranks, or another child of it, was last at work."""
+        """When the mp.spawn parent of these ranks, or a non-rank below it, last used the CPU."""
         known = [self.processes[pid] for pid in ranks if pid in self.processes]
         parents = {p.stat.parent for p in known if p.identity and p.identity.spawned}
         others = (pid for parent in parents for pid in (parent, *self.below(parent, ranks)))
@@ -169,7 +172,7 @@ class Discovery:
         return max(filter(None, times), default=None)
 
     def below(self, pid: int, stop_at: Collection[int] = ()) -> list[int]:
-        """Its descendants, but not those in `stop_at` or beneath them."""
+        """The process's descendants, leaving out those in `stop_at` and their own descendants."""
         found = [pid]
         for parent in found:
             children = self._children.get(parent, ())
@@ -178,7 +181,7 @@ class Discovery:
 
 
 def _pause(stat: procfs.Stat, share: float, slowest: float) -> float:
-    # Spread out, so that processes which began together do not all fall due in one tick.
+    # The pid varies the pause, so that processes which began together are not all due in one tick.
     return min(stat.age * share, slowest) * (1 - stat.pid % 16 / 64)
 
 
@@ -204,7 +207,7 @@ def _look(process: Process, *, followed: bool, has_children: bool) -> None:
             if process.target is None:
                 process.target = Target(pid)
             elif process.groups and process.target.groups(max_age=2) is process.groups:
-                return  # a rank keeps its number, and has its libraries, while its groups last
+                return  # while its groups are unchanged, so are a rank's number and libraries
             else:
                 process.target.refresh_if_grown(process.stat.virtual_size)
             groups = process.target.groups()

@@ -12,9 +12,10 @@ _DEEPEST = 3
 
 
 def employers_of(pid: int) -> list[procfs.Stat]:
-    """The processes above it that share its process group, program and stderr, its parent first.
+    """The ancestors that share the process's group, program and stderr, its parent first.
 
-    A notebook's server or a scheduler is left out, as it gives each child a group of its own.
+    A notebook's server or a scheduler is left out, as it gives each child a process group of its
+    own.
     """
     found: list[procfs.Stat] = []
     with contextlib.suppress(OSError):
@@ -33,9 +34,10 @@ def _setting(pid: int) -> tuple[object, ...]:
 def is_missed(
     death: Death, above: Sequence[int], deaths: Mapping[int, Death | None], *, complained: bool
 ) -> bool:
-    """Whether it was killed from outside, while the first process `above` it still needed it.
+    """Whether a process was killed from outside, while its parent, `above[0]`, still needed it.
 
-    `complained` is that the job has logged the loss of a process. vLLM then still exits with 0.
+    `complained` says that the job has logged the loss of a process. That stands in for an error
+    status from the parent, as vLLM exits with 0 even then.
     """
     if death.code != -signal.SIGKILL or not above:
         return False

@@ -16,7 +16,10 @@ _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3  # Linux 6.15
 
 
 class ExitWatcher:
-    """`wake` is called at each exit, as a launcher leaves the survivors only some milliseconds."""
+    """Collects the deaths of watched processes, and calls `wake` at each exit.
+
+    The engine must look at once, as a launcher kills the surviving ranks within milliseconds.
+    """
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake

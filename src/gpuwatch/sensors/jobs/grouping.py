@@ -13,7 +13,7 @@ class Candidate(NamedTuple):
 
 
 def inheritors(candidates: Mapping[int, Candidate]) -> set[int]:
-    """Those that only look like ranks because they inherited a rank's variables."""
+    """The pids that look like ranks only because they inherited a rank's variables."""
     found = set()
     for pid, (identity, ancestors) in candidates.items():
         above = (candidates[a].identity for a in ancestors if a in candidates)
@@ -36,14 +36,15 @@ def group(candidates: Mapping[int, Candidate]) -> list[dict[int, int | None]]:
             continue
         for ancestor in ancestors:
             other = candidates[ancestor].identity if ancestor in candidates else None
-            # Lightning's rank 0 starts the others, but it has a local index of its own.
+            # A candidate above a rank is a launcher, and is skipped. The exception is Lightning's
+            # rank 0, which starts the other ranks but has a local index of its own.
             if other and not other.certain and other.local_index in (None, identity.local_index):
                 skipped |= set() if identity.bare and other.bare else {ancestor}
     jobs = []
     for tied in _tied({p: c for p, c in candidates.items() if p not in skipped}):
         for pids in _split(tied, candidates):
             members = {pid: candidates[pid].identity for pid in pids}
-            # Having ucxx loaded makes a process a rank only among others like it.
+            # A process whose only sign of being a rank is ucxx counts only if it has peers.
             counts = (i.certain or i.bare or i.rank is not None for i in members.values())
             if len(members) > 1 or any(counts):
                 jobs.append(_ranks(members))
@@ -63,8 +64,9 @@ def _tied(candidates: Mapping[int, Candidate]) -> list[list[int]]:
 
 
 def _split(pids: list[int], candidates: Mapping[int, Candidate]) -> Sequence[list[int]]:
-    """Splits processes that have the same rank into separate jobs, which is safer than comparing
-    strangers.
+    """Splits processes into separate jobs if their ranks repeat or their world sizes differ.
+
+    That is safer than comparing the calls of unrelated processes.
     """
     certain = [candidates[pid].identity for pid in pids if candidates[pid].identity.certain]
     numbers = [i.rank for i in certain if i.rank is not None]
@@ -80,7 +82,7 @@ def _split(pids: list[int], candidates: Mapping[int, Candidate]) -> Sequence[lis
 
 def _ranks(members: Mapping[int, Identity]) -> dict[int, int | None]:
     taken = {i.rank for i in members.values() if i.certain and i.rank is not None}
-    # A local index is a rank once a peer shows where this host's ranks start.
+    # A local index gives the global rank, once a peer shows where this host's ranks start.
     offsets = {
         i.rank - i.local_index
         for i in members.values()

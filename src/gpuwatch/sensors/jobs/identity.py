@@ -24,19 +24,25 @@ _LAUNCHER_VARIABLES = (
 
 
 class Identity(NamedTuple):
-    certain: bool  # it has, or is making, a process group; else only its launcher says so
+    # It has, or is making, a process group; otherwise only its launcher calls it a rank.
+    certain: bool
     rank: int | None
     world_size: int | None
     local_index: int | None
     ties: frozenset[Hashable]  # processes that share any of these are one job
-    marks: tuple[object, ...]  # what a child inherits, and so no proof that the child is a rank
-    spawned: bool  # by mp.spawn
+    # The launcher's variables and mp.spawn's index. A child inherits these, so they do not prove
+    # that it is a rank.
+    marks: tuple[object, ...]
+    spawned: bool  # it was started by mp.spawn
     origin: Origin
     bare: bool = False  # it is on a GPU, and nothing says that it is a rank
 
 
 def has_backend_threads(pid: int) -> bool:
-    """Thread names are public, so this works on a process that may not be read."""
+    """Whether the process has gloo's or NCCL's threads.
+
+    Thread names are public, so this works on a process that may not be read.
+    """
     return any(thread.name.startswith(BACKEND_THREADS) for thread in procfs.thread_stats(pid))
 
 
@@ -84,7 +90,10 @@ def identify(target: Target, stat: procfs.Stat, *, on_gpu: bool = False) -> Iden
 
 
 def _bare(target: Target, stat: procfs.Stat, env: Mapping[str, str]) -> Identity:
-    """Its peers are its workers, its fellow workers, and those in its NCCL communicators."""
+    """The identity of a process that is on a GPU, but has no process group.
+
+    Its peers are its workers, its fellow workers, and the members of its NCCL communicators.
+    """
     worker = stat.forked or any("multiprocessing" in word for word in procfs.arguments(stat.pid))
     ties: set[Hashable] = {("family", pid) for pid in (stat.pid, *[stat.parent] * worker)}
     shared = [each for each in nccl.communicators(target) if each.size > 1]
@@ -101,7 +110,11 @@ def _bare(target: Target, stat: procfs.Stat, env: Mapping[str, str]) -> Identity
 
 
 def _made_its_own(group: Group, target: Target, stat: procfs.Stat) -> bool:
-    """Whether a forked process made this group itself. Not every backend names its threads."""
+    """Whether a forked process made this group itself, and did not inherit it.
+
+    A backend's threads prove that it did. Not every backend names its threads, so there are other
+    checks too.
+    """
     if has_backend_threads(target.pid):
         return True
     try:

@@ -26,7 +26,7 @@ from gpuwatch.sensors.recorder.agreement import Agreement
 from gpuwatch.system import procfs
 from gpuwatch.system.helpers import SUPERVISOR
 
-_JOINING = 3.0  # seconds
+_JOINING = 3.0  # seconds after a rank joins in which the job's calls are not said to agree
 
 
 @dataclass
@@ -36,8 +36,9 @@ class Member:
     log: LogFile
     rank: int | None = None
     cgroup: str | None = None
-    employers: tuple[int, ...] = ()  # those whose deaths are watched
-    above: tuple[int, ...] | None = None  # all of its employers, once they have been looked for
+    employers: tuple[int, ...] = ()  # the pids in `above` whose deaths are watched
+    # The pids from `employers_of`; None until they are looked for.
+    above: tuple[int, ...] | None = None
     role: str | None = None
     readable: bool = True
     missing: bool = False  # absent from one scan, with no exit event yet
@@ -62,13 +63,16 @@ class TrackedJob:
     bare: bool = False
     read_at: float = 0.0
     agreement: Agreement = field(default_factory=Agreement)
-    joined_at: float = 0.0  # when it last gained a member, whose earlier calls were not compared
+    # When the job last gained a member, whose calls until then were not compared.
+    joined_at: float = 0.0
     output: Output = field(default_factory=Output)
     members: dict[int, Member] = field(default_factory=dict)
     parents: dict[int, Member] = field(default_factory=dict)  # a server's engine and front end
     server_parts: set[int] = field(default_factory=set)  # the pids that have been in `parents`
-    deaths: dict[int, Death] = field(default_factory=dict)  # of other processes, when traced
-    employers: dict[int, Death | None] = field(default_factory=dict)  # of its members
+    # Of processes that are not members, if the job is traced.
+    deaths: dict[int, Death] = field(default_factory=dict)
+    # The processes that its members work for, by pid, each with its death if it has died.
+    employers: dict[int, Death | None] = field(default_factory=dict)
 
     @property
     def has_failures(self) -> bool:
@@ -80,14 +84,20 @@ class TrackedJob:
         return {pid: member for pid, member in self.members.items() if member.death is None}
 
     def compare_calls(self) -> None:
-        """It can block, as it reads the ranks' memory where they disagree."""
+        """Compares the ranks' collectives.
+
+        This can block, as it reads the ranks' memory where they disagree.
+        """
         recorders = (
             member.sensor.target.recorders for member in self.members.values() if member.readable
         )
         self.agreement.compare([h for each in recorders for h in each.sound], len(self.members))
 
     def read_logs(self) -> None:
-        """Those of the ranks that failed, the first to fail last, where a tail keeps it."""
+        """Reads the logs of the ranks that failed into `stderr` and `output`.
+
+        The log of the first rank to fail goes last, so that it survives if only the tail is kept.
+        """
         members = list(self.members.values())
         failed = [(m.death.at, m.log) for m in members if m.death and m.death.code != 0]
         failed = failed or [(0.0, member.log) for member in members if member.above]
@@ -113,9 +123,9 @@ class TrackedJob:
         return time.monotonic() - max(deaths, default=0.0)
 
     def _read_output(self, read: Callable[[], str | None]) -> None:
-        """Reads the job's output if it has failed.
+        """Reads the job's output if the job has failed.
 
-        Many of a command's descendants exit with an error without that being a failure.
+        In a solo job many descendants exit with an error status, and that alone is not a failure.
         """
         own = [member.death for member in self.members.values() if member.death]
         others = [
@@ -219,7 +229,10 @@ def _rank_state(member: Member, missed: Death | None) -> RankState:
 
 
 def job_id(stat: procfs.Stat, *, solo: bool = False) -> str:
-    """The same in every gpuwatch process that sees the job, so that they share its incident."""
+    """A job's id, made from one of its processes.
+
+    Every gpuwatch process that sees the job gets the same id, so they share its incident.
+    """
     return digest(f"{procfs.boot_id()} {stat.pid} {stat.start} {solo}")
 
 
@@ -229,7 +242,8 @@ def describe(job: TrackedJob, pid: int, member: Member) -> None:
         arguments = names.telling_arguments(pid, member.ancestors)
         job.output.secrets |= secrets_of(pid) | secret_values(arguments, {})
         real, effective, *_ = map(int, procfs.fields(f"/proc/{pid}/status")["Uid"].split())
-        # The user who starts a set-uid program may not read it, so it must not be shown to them.
+        # The user who starts a set-uid program may not read it, so the job is given to the
+        # effective user, and is not shown to the user who started it.
         job.user = user_name(effective if effective != real else real)
     except OSError:
         return

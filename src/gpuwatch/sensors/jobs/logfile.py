@@ -16,13 +16,17 @@ def tail(fd: int, start: int = 0) -> str:
 
 
 class LogFile:
-    """Its methods can block, as a log is often on a network file system."""
+    """One rank's log file. Its methods can block, as a log is often on a network file system."""
 
     def __init__(self, pid: int, kubelets: str | None = None) -> None:
-        """`kubelets` is the log of its container, where a pipe most likely leads."""
+        """`kubelets` is the path of the kubelet's log for the process's container, if any.
+
+        If the process's stderr is a pipe, the output most likely ends up in that log.
+        """
         self._pid, self._kubelets = pid, kubelets
         self._fd: int | None = None
-        self._start = 0  # what came before may be from an earlier run
+        # The file's size when it was opened. Text before that may be from an earlier run.
+        self._start = 0
         self.identity: tuple[int, int] | None = None
         self.looked = False
 
@@ -31,9 +35,10 @@ class LogFile:
             os.close(self._fd)
 
     def open(self) -> None:
-        """Opens its stderr, if that is a file of the job's own user.
+        """Opens the process's stderr if that is a file of its own user, or else the kubelet's log.
 
-        That user gets to see what is read. Reading a pipe would take data from its real reader.
+        The file must be that user's, as the user gets to see what is read. A pipe is never read, as
+        that would take data from its real reader.
         """
         self.looked = True
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
@@ -50,7 +55,7 @@ class LogFile:
                 self.identity = found.st_dev, found.st_ino
 
     def read(self, *, from_before: bool = False) -> str:
-        """With `from_before`, also what was there when the rank was found."""
+        """The log's tail. `from_before` also allows text from before the rank was found."""
         with contextlib.suppress(OSError):
             if self._fd is not None and self._kubelets is not None:
                 # The kubelet rotates the log, and deletes it with its pod.

@@ -13,7 +13,7 @@ from gpuwatch.sensors.jobs.grouping import Candidate
 from gpuwatch.system.sockets import sockets
 
 Ranks = dict[int, int | None]  # by pid
-_PAUSE = 2.0  # seconds between looks at parts that have not met
+_PAUSE = 2.0  # seconds between looks at the sockets of parts that have not been joined
 
 
 class Meetings:
@@ -47,7 +47,8 @@ class Meetings:
             if time.monotonic() - read_at > _PAUSE:
                 owner = os.stat(f"/proc/{pid}").st_uid
                 own = (each for each in sockets(pid) if port in (each.local.port, each.remote.port))
-                # Behind a Service the two sides see different servers, but the same client.
+                # Both ends are kept. Behind a Kubernetes Service, the two sides of a connection see
+                # different addresses for the server, but the same address for the client.
                 ends |= {
                     (owner, end)
                     for each in own

@@ -18,7 +18,8 @@ _RAY_RUN = re.compile(r"/artifacts/(?:[\d_-]+/)?([^/]+)(?:/working_dirs/[^/]+)?$
 def telling_arguments(pid: int, ancestors: Sequence[int]) -> list[str]:
     """The command line to name a job by.
 
-    A spawned worker's own says nothing, and nor does one that a process title has replaced.
+    An ancestor's is used if the process is a spawned worker or has set a process title, as its own
+    command line then says nothing about the job.
     """
     arguments = procfs.arguments(pid)
     for ancestor in ancestors[:3]:

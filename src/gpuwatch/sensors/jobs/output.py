@@ -1,4 +1,4 @@
-"""What a failing job has printed, as the signs that diagnosis takes."""
+"""Reads what a failing job has printed, and parses it into signs for diagnosis."""
 
 import functools
 import math
@@ -20,29 +20,35 @@ class Output:
     def __init__(self) -> None:
         self.text: str | None = None
         self.logs: tuple[Log, ...] = ()
-        self.files: list[tuple[str, int | None]] = []  # each with its pid, if one rank writes it
+        # Each log's text, with its writer's pid if only one rank writes to it.
+        self.files: list[tuple[str, int | None]] = []
         self._mark = ""
         self._read_at = -math.inf
-        self.secrets: frozenset[str] = frozenset()  # the job's own, which it may print
+        # The job's secret values, to be masked in its output.
+        self.secrets: frozenset[str] = frozenset()
 
     def hidden(self, text: str | None) -> str | None:
         return text and without_values(text, self.secrets)
 
     def skip(self, text: str | None) -> None:
-        """`text` is an earlier job's, such as that of the attempt before a restart."""
+        """Makes `update` leave out `text`, the output of an earlier job, as before a restart."""
         self._mark = (text or "")[-_MARK:]
 
     def update(
         self, read: Callable[[], str | None], failures: Sequence[Death], *, over: bool
     ) -> None:
-        """A job that runs on after a failure is not parsed again at every tick."""
+        """Reads and parses the job's output, if there are failures.
+
+        If the job runs on, the parsing stops a few seconds after the last failure.
+        """
         if not failures or (not over and self._read_at > max(d.at for d in failures) + _AFTERWARDS):
             return
         self._read_at, text = time.monotonic(), read()
         self.text = self.hidden(text.split(self._mark, 1)[-1] if text and self._mark else text)
         writers = {self.hidden(own) or "": pid for own, pid in self.files}
         texts = list(writers) or [self.text or ""]
-        # Processes that share a file each give its tail, and the last has the most.
+        # The deaths of processes that share a file each carry its tail, and the latest has the
+        # most.
         for death in sorted(failures, key=lambda death: -death.at):
             own = death.stderr or ""
             if len(texts) <= _OWN_FILES and not any(own[-200:] in known for known in texts):
@@ -53,7 +59,10 @@ class Output:
 
 
 def while_running(texts: Sequence[str]) -> tuple[tuple[Log, ...], str | None]:
-    """The tracebacks that a job has lived through, and its last complaint."""
+    """The parsed logs of a running job that have tracebacks, and its last complaint.
+
+    A complaint is a line about running out of memory, or about skipping a batch or a step.
+    """
     logs = tuple(_parsed(text, n) for n, text in enumerate(texts) if "Traceback" in text)
     lines = (line.strip() for text in texts for line in reversed(text.splitlines()[-_RECENT:]))
     return logs, next(
@@ -63,10 +72,10 @@ def while_running(texts: Sequence[str]) -> tuple[tuple[Log, ...], str | None]:
 
 @functools.lru_cache(2 * _OWN_FILES)
 def _parsed(text: str, number: int, writer: int | None = None) -> Log:
-    # The readers' patterns take a while to compile, and a healthy job never needs them.
+    # Imported late: the readers' patterns are slow to compile, and a healthy job never needs them.
     from gpuwatch.formats.logs.reader import read_text
 
-    # The `run` of another rank may write its verdict into the same file.
+    # gpuwatch's own lines are removed, as another rank's `run` may write its verdict to this file.
     log = read_text(_OWN_LINE.sub("", text), f"stderr {number}")
     for sign in log.of(Raised):
         sign.pid = sign.pid or writer

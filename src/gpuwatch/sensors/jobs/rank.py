@@ -23,9 +23,12 @@ from gpuwatch.system import procfs
 
 _STOPPED = 2  # the value of `place` for a stopped process
 _MAPS_AGE = 2.0  # seconds between looks for a driver that is not loaded yet
-# A rank with over so many threads is read with this share of a core, but at least this often.
+# A rank with more than _CROWD threads is read less often, to use only the share _AFFORDED of a
+# core, but at least every _LONGEST_PAUSE seconds.
 _CROWD, _AFFORDED, _LONGEST_PAUSE = 64, 0.03, 1.9
-_GIL_HELD = 3, 0.4  # samples and seconds. Any thread has the GIL for a moment now and then.
+# The samples and seconds for which a thread must keep the GIL to count as holding it. Any thread
+# has it for a moment now and then.
+_GIL_HELD = 3, 0.4
 
 
 class RankSensor:
@@ -51,7 +54,8 @@ class RankSensor:
                 self._due = time.monotonic() + min(
                     _LONGEST_PAUSE, (time.thread_time() - began) / _AFFORDED
                 )
-            # A reading that overlapped the exit is partly of memory that was already gone.
+            # Keep the reading only if the memory can still be read. If the process exited
+            # meanwhile, part of the reading is of memory that was already gone.
             if target.memory.read_some(target.maps[0].start, 1):
                 self.state = state
         except (OSError, IndexError):
@@ -86,11 +90,12 @@ class RankSensor:
         # A program with no Python, such as a shell, shows that it moves only by its children.
         same_children = self.target.python is None and state.children == self.state.children
         if usage.state == "stopped":
-            place = _STOPPED  # so that the samples show since when
+            place = _STOPPED  # so that the samples show when the process stopped
         elif last and last.place != _STOPPED and (same_children or not has_run):
             place = last.place  # any change is another thread's, or a child that was found late
         else:
-            # A loop may leave its variables as they were, and move only its GPU's tensors.
+            # A loop may leave its variables unchanged and only allocate and free GPU tensors, so
+            # the allocator's counts are part of the place.
             tensors = [(each.allocated_bytes, each.freed_bytes) for each in state.memory]
             place = self._place(lead, state.call, state.children)
             place = hash((place, *tensors)) if tensors else place
@@ -127,22 +132,26 @@ class RankSensor:
         )
 
     def _count(self, lead: PyThread | None, now: float, *, has_run: bool) -> Counted | None:
-        """A job with no collectives shows its steps only by its own counters."""
+        """Reads the job's own step counters, which alone show steps if it makes no collectives."""
         if (last := self.state.counted) is not None and not has_run:
             return Counted(now, last.values)
         return Counted(now, self.target.step_counts(lead.frames)) if lead else None
 
     def _make_room(self) -> None:
-        """Drops an old sample.
+        """Drops an old sample if the history is full.
 
-        The first one at the present place is kept, as it alone shows how long the wait has lasted.
+        The first sample at the present place is kept, as it alone shows how long the wait has
+        lasted.
         """
         samples = self._activity
         if len(samples) >= KEPT_SAMPLES:
             del samples[1 if samples[0].place == samples[1].place == samples[2].place else 0]
 
     def _has_loaded_driver(self, now: float) -> bool:
-        """torch loads it on first use, which can be long after the rank was found."""
+        """Whether the process has loaded a GPU driver.
+
+        torch loads the driver on first use, which can be long after the rank was found.
+        """
         target = self.target
         if now - self._mapped_at > _MAPS_AGE and target.has_library(
             "libtorch_cuda", "libtorch_hip"
@@ -154,7 +163,7 @@ class RankSensor:
     def _stacks(
         self, threads: list[PyThread], now: float, *, has_run: bool
     ) -> tuple[ThreadStack, ...]:
-        # A pool's threads share one copy of their frames.
+        # Threads with the same stack, as in a pool, share one copy of the frames to save memory.
         alike: dict[object, tuple[Frame, ...]] = {}
         stacks = tuple(
             replace(s, frames=alike.setdefault(s.frames, s.frames)) for s in map(as_stack, threads)
@@ -174,5 +183,6 @@ class RankSensor:
             return 1  # an event loop's frames change all the time and mean nothing
         python = self.target.python
         frames = [*tasks.frames_of(tasks.of_main_task(python, lead)), *lead.frames]
-        # One request after another can wait at the same line, with variables at the same addresses.
+        # Successive requests can wait at the same line, with variables at the same addresses, so
+        # the thread and the request's name are part of the place.
         return hash((self._places.of(python, own_frames(frames)), lead.tid, lead.request))

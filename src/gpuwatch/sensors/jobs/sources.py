@@ -24,7 +24,7 @@ def access(denied: Collection[int], stuck: Collection[int]) -> Source:
 
 
 def allocators(ranks: Sequence[RankSensor]) -> list[Source]:
-    """Nothing if no job has torch on a GPU."""
+    """Whether torch's GPU allocator can be read, as a source. Empty if no job uses it."""
     own = [r for r in ranks if LIBRARY in r.target.libraries and (r.state.on_gpu or r.state.memory)]
     if backend := next(filter(None, (rank.target.allocator.backend for rank in own)), None):
         detail = f"a job's GPU memory is managed by {backend}, which can't be read"

@@ -41,8 +41,8 @@ class Followed(NamedTuple):
     name: str | None = None
     command: str | None = None
     stderr: Callable[[], str | None] = lambda: None
-    traced: Callable[[], bool] = lambda: False  # its tracer may be killed at any time
-    asked_to_end: Callable[[], bool] = lambda: False  # then it may kill its own workers
+    traced: Callable[[], bool] = lambda: False  # asked each time, as the tracer may be killed
+    asked_to_end: Callable[[], bool] = lambda: False  # once asked, it may kill its own workers
     secrets: frozenset[str] = frozenset()  # the values of its secret arguments and variables
 
 
@@ -50,8 +50,8 @@ class JobTracker:
     def __init__(self, host: str, wake: Callable[[], None], *, only_followed: bool) -> None:
         self._host, self._only_followed = host, only_followed
         self.attached, self.read_stderr = False, True
-        self.seconds: dict[str, float] = {}  # that each source's last reading took
-        self.on_gpus: Set[int] = frozenset()  # the pids that compute on one
+        self.seconds: dict[str, float] = {}  # how long each source's last reading took
+        self.on_gpus: Set[int] = frozenset()  # the pids that compute on a GPU
         self.unhurried: Set[str] = frozenset()  # the jobs that need only be read now and then
         self.unhurried_pause = 0.0
         self._discovery = Discovery()
@@ -87,7 +87,7 @@ class JobTracker:
         self._discovery.hurry(pid)
 
     def note(self, death: Death) -> None:
-        """Add what a tracer saw."""
+        """Queues a death that a tracer saw, for the next sample."""
         self._traced.append(death)
 
     def sample(self) -> list[JobState]:
@@ -122,7 +122,10 @@ class JobTracker:
         return job.output.hidden("\n".join(texts)) or ""
 
     def with_output(self, state: JobState) -> JobState:
-        """With what a job that is stuck has logged, which is not read otherwise."""
+        """Adds the tracebacks and the last complaint from a stuck job's output to its state.
+
+        The output of a job that has not failed is not read otherwise.
+        """
         if state.logs:
             return state
         texts: list[str] = []
@@ -203,7 +206,11 @@ class JobTracker:
         self._jobs = [job for job in self._jobs if job.members or job.solo]
 
     def _watch_employers(self, job: TrackedJob) -> None:
-        """A tracer sees to the deaths in a followed job, and a launcher reports those of ranks."""
+        """Finds the processes that the job's members work for, and watches for their exits.
+
+        No watch is needed in a followed job, whose tracer reports deaths. A job with a launcher is
+        skipped, as the launcher reports the deaths of its ranks.
+        """
         launched = job.origin.run is not None and not job.bare
         for pid, member in () if launched else job.live.items():
             if member.above is None:
@@ -216,7 +223,7 @@ class JobTracker:
                         self._exits.watch(stat)
 
     def _enrol_parents(self, job: TrackedJob) -> None:
-        """Of the processes above its ranks, those that are a server's front end or engine."""
+        """Sets `job.parents` to the ranks' ancestors that are a server's front end or engine."""
         above = dict.fromkeys(pid for member in job.live.values() for pid in member.above or ())
         known, job.parents = job.parents, {}
         for pid in above:
@@ -244,7 +251,10 @@ class JobTracker:
                 member.sensor = RankSensor(process.target, process.stat, self._host)
 
     def _enrol(self, job: TrackedJob, root: int) -> None:
-        """A followed process is watched with the Python processes below it, which do its work."""
+        """Makes a followed process a member of its solo job, with the Python processes below it.
+
+        Those processes do its work. They are left out if ranks have been found among them.
+        """
         for pid, member in list(job.members.items()):
             if pid != root and member.death and not member.death.code:
                 del job.members[pid]
@@ -275,7 +285,8 @@ class JobTracker:
                 user_name(),
             )
         elif root is None:
-            # Its other ranks may be old shells that have only now called exec.
+            # The job's other ranks may be old shells that have only now called exec, and old
+            # processes are seldom looked at.
             for ancestor in self._discovery.ancestors(pid)[:2]:
                 self._discovery.hurry(ancestor)
         self._jobs.append(job)
@@ -374,7 +385,7 @@ class JobTracker:
                     self._unplaced.append(death)
 
     def _adopt_early_deaths(self) -> None:
-        """A rank can die before any of its peers is found. It is then part of their job."""
+        """Adds to each job the ranks that died before any of their peers was found."""
         solos = {job.root: job for job in self._jobs if job.solo}
         for job in self._jobs:
             if not job.solo and job.root in solos:
@@ -403,6 +414,6 @@ class JobTracker:
 
 
 def _forget_one(job: TrackedJob) -> None:
-    """Drop the oldest plain exit; a crash is kept for as long as there are those."""
+    """Drops the oldest death that has no stack, or else the oldest death, so crashes go last."""
     plain = (pid for pid, death in job.deaths.items() if death.stack is None)
     del job.deaths[next(plain, next(iter(job.deaths)))]
