@@ -1,4 +1,8 @@
-"""A notebook's cells. Their code names a file that does not exist, so the kernel keeps it."""
+"""Reads the source of a notebook's cells.
+
+A cell's code names a file that does not exist, so the source is read from the Jupyter kernel's
+`linecache`.
+"""
 
 import contextlib
 import re
@@ -13,11 +17,11 @@ from gpuwatch.system.memory import UnreadableError
 
 _CELL = re.compile(r"/ipykernel_\d+/\d+\.py$")
 _LONGEST_LINE = 100
-Global = Callable[[str, str], int]  # the address of a module's global
+Global = Callable[[str, str], int]  # gives the address of a global, from its module and name
 
 
 def lines_of(objects: Objects, module_global: Global, file: str) -> list[str]:
-    """Empty if the file is no cell."""
+    """The lines of the cell with this file name. Empty if the file is not a cell."""
     with contextlib.suppress(UnreadableError, IndexError):
         if _CELL.search(file):
             entry = _under(objects, module_global("linecache", "cache"), file)
@@ -26,7 +30,10 @@ def lines_of(objects: Objects, module_global: Global, file: str) -> list[str]:
 
 
 def named(objects: Objects, module_global: Global, frame: Frame) -> Frame | None:
-    """As IPython's own tracebacks name it, and with the text of its line."""
+    """The frame, named as in IPython's tracebacks and with its source line.
+
+    None if the frame is not in a cell.
+    """
     file, line = frame.file or "", frame.line or 0
     if not 0 < line <= len(lines := lines_of(objects, module_global, file)):
         return None

@@ -19,7 +19,7 @@ _LIST, _DICT, _CLASS = 1 << 25, 1 << 29, 1 << 31  # a type's flags
 _NO_CONTAINERS = {"str", "float", "bool", "NoneType", "bytes", "function", "Tensor", "Parameter"}
 _TORCHS_OWN = re.compile(r"^__|_hooks|^_(parameters|buffers|non_persistent_buffers_set)$")
 LRU_CACHE = "functools._lru_cache_wrapper"
-# The offsets of members that are in no header, and are the same from Python 3.10 to 3.14.
+# The offsets of struct members that no header declares. They are the same from Python 3.10 to 3.14.
 _DEQUE_RIGHT_BLOCK, _DEQUE_RIGHT_INDEX, _DEQUE_LIMIT = 32, 48, 64
 _LRU_DICT, _LRU_LIMIT = 72, 96
 
@@ -27,7 +27,7 @@ _LRU_DICT, _LRU_LIMIT = 72, 96
 class Reached(NamedTuple):
     name: str
     address: int
-    frame: Frame  # from which it is reached
+    frame: Frame  # the frame whose variables lead to the object
     owner: int = 0  # the object or module whose attribute it is
 
 
@@ -37,14 +37,14 @@ class Size(NamedTuple):
 
 
 def kind_of(objects: Objects, address: int) -> str:
-    """Its type's name. That of a subclass of list or dict is the base's."""
+    """The name of the object's type. A subclass of list or dict gets the name of its base."""
     flags = objects.memory.word(objects.memory.word(address + 8) + objects.layout["type_flags"])
     named = {_LIST: "list", _DICT: "dict", _CLASS: "type"}
     return named.get(flags & (_LIST | _DICT | _CLASS)) or type_name(objects, address)
 
 
 def size_of(objects: Objects, address: int, kind: str) -> Size | None:
-    """None for what is no container."""
+    """A container's length, and its limit if it has one. None if the object is not a container."""
     word = objects.memory.word
     if kind in ("list", "dict", "set"):
         return Size(word(address + (24 if kind == "set" else 16)))
@@ -58,7 +58,7 @@ def size_of(objects: Objects, address: int, kind: str) -> Size | None:
 
 
 def newest_items(objects: Objects, address: int, kind: str) -> Sequence[int]:
-    """Its last two, or any two of a set. The newest is last."""
+    """The addresses of a container's last two items, the newest last, or of any two in a set."""
     memory = objects.memory
     if kind == "list":
         length, items = memory.words(address + 16, 2)
@@ -72,18 +72,21 @@ def newest_items(objects: Objects, address: int, kind: str) -> Sequence[int]:
         return members(objects, address)[:2]
     table = memory.word(address + _LRU_DICT) if kind == LRU_CACHE else address
     values = [value for value in objects.last_values(table, 8) if value][-2:]
-    # A cache with a limit keeps each result in a link of a list.
+    # An lru_cache with a maxsize wraps each result in a node of a linked list.
     linked = values and type_name(objects, values[0]) == "functools._lru_list_elem"
     return [memory.word(value + 48) for value in values] if linked else values
 
 
 class Walk:
-    """Breadth first from the user's variables, within a fixed number of objects."""
+    """Finds containers and step counters, breadth first from the variables of the user's frames.
+
+    The search visits at most a fixed number of objects.
+    """
 
     def __init__(self, python: Interpreter) -> None:
         self._python, self._objects = python, python.objects
         self._kinds: dict[int, str] = {}  # by the type's address
-        self._files: set[str] = set()  # those whose globals have been read
+        self._files: set[str] = set()  # the files whose globals have been read
         self.containers: list[Reached] = []
         self.counters: dict[str, int] = {}  # the variables that may count steps
         self.frames = [

@@ -19,7 +19,7 @@ class Counters:
         self._names: dict[Code, tuple[str, ...]] = {}
 
     def read(self, python: Interpreter, frames: Sequence[PyFrame]) -> dict[str, int]:
-        """By function and name, the outermost first."""
+        """The values of the possible step counters, by "function.name", outermost frame first."""
         found = {}
         for frame in reversed(frames):
             with contextlib.suppress(UnreadableError):

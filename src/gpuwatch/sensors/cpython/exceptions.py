@@ -14,9 +14,9 @@ _CLEANERS = ("__exit__", "__aexit__")
 
 
 def uncaught(python: Interpreter) -> Thrown | None:
-    """The exception that Python last printed.
+    """The uncaught exception that Python last printed, from `sys.last_value`.
 
-    Ask only while the process exits, as pytest keeps its failures in the same place.
+    Call this only while the process exits, as pytest keeps its failures in the same place.
     """
     error = python.module_global("sys", "last_value")
     if not is_exception(python.objects, error):
@@ -31,7 +31,11 @@ def described(python: Interpreter, error: int) -> tuple[Thrown, list[Frame]]:
 
 
 def handled(python: Interpreter, thread: PyThread) -> Thrown | None:
-    """The innermost one that the job's code, or a library's, has to do with."""
+    """The innermost exception that the thread is handling, or None.
+
+    Exceptions that are not errors, such as StopIteration, are passed over. So are those whose
+    traceback lies wholly in the standard library.
+    """
     memory, at = python.objects.memory, python.objects.layout
     item = memory.word(thread.state + at["thread_handling"])
     errors: list[int] = []
@@ -39,7 +43,7 @@ def handled(python: Interpreter, thread: PyThread) -> Thrown | None:
         errors.append(memory.word(item + at["handled"]))
         item = memory.word(item + at["handled_before"])
     for error in errors:
-        for _ in range(4):  # each may have been raised while the next was being handled
+        for _ in range(4):  # follow `__context__`, the exception during which this one was raised
             if not is_exception(python.objects, error):
                 break
             frames = _traceback(python, error)
@@ -56,7 +60,10 @@ def _is_internal(frame: Frame) -> bool:
 
 
 def _is_cleaning_up(python: Interpreter, thread: PyThread, reached: Frame) -> bool:
-    """`reached` is the outermost frame of the traceback, in which the exception now is."""
+    """Whether the thread is in an `__exit__` or a `finally` block on the exception's way out.
+
+    `reached` is the outermost frame of the traceback, which is as far as the exception has got.
+    """
     for each in thread.frames:
         if each.frame.function in _CLEANERS:
             return True
@@ -70,7 +77,7 @@ def _name(python: Interpreter, error: int) -> str:
 
 
 def _message(python: Interpreter, error: int) -> str:
-    """From its arguments, as its own `__str__` can't be run."""
+    """The first line of the exception's message, from its arguments, as `__str__` can't be run."""
     objects = python.objects
     try:
         arguments = objects.items(objects.memory.word(error + objects.layout["error_args"]))
@@ -81,7 +88,7 @@ def _message(python: Interpreter, error: int) -> str:
 
 
 def _traceback(python: Interpreter, error: int) -> list[Frame]:
-    """Innermost first."""
+    """The frames of the exception's traceback, innermost first."""
     objects = python.objects
     memory, at = objects.memory, objects.layout
     frames: list[Frame] = []

@@ -1,4 +1,7 @@
-"""Shows a request or a cell that waits in a task in the stack of the thread that carries it out."""
+"""Adds the frames of a waiting request or notebook cell to the stack of its thread.
+
+Such code waits in an asyncio task, so its frames are not in any thread's stack.
+"""
 
 import contextlib
 import time

@@ -31,7 +31,7 @@ def is_true(objects: Objects, address: int) -> bool:
 
 
 def attributes(objects: Objects, address: int) -> dict[str, int]:
-    """Those in an instance's own dict, wherever this Python keeps that."""
+    """The addresses of an instance's own attributes, by name, wherever this Python keeps them."""
     memory, at = objects.memory, objects.layout
     dictionary, values = _storage(objects, address) if address else (0, 0)
     if dictionary:
@@ -49,14 +49,17 @@ def attributes(objects: Objects, address: int) -> dict[str, int]:
 
 
 def class_attributes(objects: Objects, address: int) -> dict[str, int]:
-    """Those in a class's own dict."""
+    """The addresses of the attributes in a class's own dict, by name."""
     if not (dictionary := objects.memory.word(address + _CLASS_DICT)):
         return {}
     return {objects.text(k): v for k, v in objects.dict_entries(dictionary)[:_MOST_ATTRIBUTES]}
 
 
 def _storage(objects: Objects, address: int) -> tuple[int, int]:
-    """The addresses of its dict and of its bare values. It has at most one of them."""
+    """The addresses of an instance's dict, and of the array of values that can stand in for it.
+
+    An address is 0 if the instance lacks that part.
+    """
     memory, flags = objects.memory, _of_type(objects, address, "type_flags")
     if objects.minor == 10 or not flags & _MANAGED_DICT:
         offset = _of_type(objects, address, "type_dict_offset")
@@ -71,7 +74,10 @@ def _storage(objects: Objects, address: int) -> tuple[int, int]:
 
 
 def as_text(objects: Objects, address: int) -> str | None:
-    """A string, a small number, or a path that has been used at least once."""
+    """The text of a string, a small int or a `Path`, or None for anything else.
+
+    A path has its text only once it has been used.
+    """
     if objects.is_a(address, "PyUnicode_Type"):
         return objects.text(address)
     if (number := objects.small_int(address)) is not None:
@@ -106,7 +112,10 @@ def members(objects: Objects, address: int) -> Sequence[int]:
 
 
 def fields(objects: Objects, address: int) -> list[tuple[int, str]]:
-    """The words of an object that is written in C, each with its type if it points to an object."""
+    """The words of an object whose type is written in C, each with the name of a type.
+
+    That is the type of the object that the word points to, or "" if it points to no object.
+    """
     size = min(_of_type(objects, address, "type_size"), 512)
     found = []
     for word in objects.memory.words(address + 16, (size - 16) // 8):
@@ -118,7 +127,10 @@ def fields(objects: Objects, address: int) -> list[tuple[int, str]]:
 
 
 def nearby(objects: Objects, variables: Iterable[int]) -> Iterator[tuple[int, str]]:
-    """These objects, their members and attributes, and those of the latter, with their types."""
+    """The addresses and type names of these objects, and of those within two steps of them.
+
+    A step leads to an item of a container, or to an attribute.
+    """
     layer, seen = list(variables), set[int]()
     for depth in range(3):
         fresh = [each for each in dict.fromkeys(layer) if each and each not in seen]

@@ -43,7 +43,9 @@ class PyThread(NamedTuple):
     tid: int | None
     holds_gil: bool
     frames: list[PyFrame]
-    pthread: int  # glibc keeps this at the top of the thread's stack, except for the main thread
+    # The address of its pthread struct, which glibc keeps at the top of the stack, except in the
+    # main thread.
+    pthread: int
     state: int  # the address of its PyThreadState
     request: str | None = None  # the name of the task whose frames were added to its own
 
@@ -54,7 +56,7 @@ def _layouts() -> dict[str, dict[str, dict[str, int]]]:
 
 
 def attach(pid: int, memory: Memory, maps: Sequence[procfs.Mapping]) -> "Interpreter | None":
-    """None if the process has no Python in it."""
+    """Finds the Python interpreter in a process. None if the process has no Python in it."""
     executable = os.readlink(f"/proc/{pid}/exe")
     for mapping in maps:
         name = os.path.basename(mapping.path)
@@ -88,7 +90,8 @@ class Interpreter:
             raise UnsupportedPythonError("free-threaded Python can't be read")
         self._at = layout["fixed"] | published
         self.objects = Objects(memory, minor, self._at, symbols)
-        weak = weakref.proxy(self)  # a cycle would keep an ended process's descriptor open
+        # A reference cycle would keep an ended process's descriptor open.
+        weak = weakref.proxy(self)
         self.objects.in_cell = lambda frame: cells.named(weak.objects, weak.module_global, frame)
         self._modules = 0
         self._namespaces: dict[str, int] = {}
@@ -128,11 +131,12 @@ class Interpreter:
             tid := tids.get(self._memory.word(thread + self._at["thread_tid"]))
         ):
             return tid
-        # 3.10 does not record it, and some later releases keep the parent's after a fork.
+        # Read the id from glibc's pthread struct. Python 3.10 does not record it, and some later
+        # releases keep the parent's id after a fork.
         return tids.get(int.from_bytes(self._memory.read_some(pthread + _PTHREAD_TID, 4), "little"))
 
     def frames(self, thread: int) -> list[PyFrame]:
-        """Of one thread, given the address of its state."""
+        """A thread's frames, innermost first. `thread` is the address of its PyThreadState."""
         memory, at, minor = self._memory, self._at, self._minor
         frames: list[PyFrame] = []
         try:
@@ -179,11 +183,11 @@ class Interpreter:
         return code, self.objects.frame(code, offset)
 
     def frame_at(self, code: int, position: int) -> Frame:
-        """From the two words of a frame that say where it is."""
+        """Decodes a frame from its two raw words: its code object and its position in that code."""
         return self._decode(code, position)[1]
 
     def variables(self, frame: PyFrame) -> tuple[int, ...]:
-        """Where a frame's variables point. Their values are never read."""
+        """The addresses that a frame's variables point to. The objects there are not read."""
         if frame.code.name == "<module>":
             namespace = self._memory.word(frame.address + self._at["frame_globals"])
             return tuple(value for _, value in self.objects.dict_entries(namespace))
@@ -211,7 +215,7 @@ class Interpreter:
         return {self.objects.text(name): value for name, value in entries}
 
     def lookup(self, frame: PyFrame, name: str) -> int:
-        """The address of what a name means in a frame, or 0."""
+        """The address of the local, or else the global, with this name in a frame, or 0."""
         if name in (own := self.locals(frame)):
             return own[name]
         return self._get(self._memory.word(frame.address + self._at["frame_globals"]), name)
@@ -243,7 +247,10 @@ class Interpreter:
         return 0
 
     def _find_modules(self) -> int:
-        """sys.modules, found by content: its offset moves between patch releases."""
+        """The address of sys.modules, or 0.
+
+        It is searched for by its content, as its offset moves between patch releases.
+        """
         if not self._modules and (state := self.state()):
             data = self._memory.read_some(state, 1 << 14)
             for (pointer,) in struct.iter_unpack("<Q", data[: len(data) & ~7]):
@@ -268,7 +275,8 @@ class Interpreter:
             entries = self.objects.dict_entries(environ)
             with contextlib.suppress(UnreadableError):
                 raw = [(read(name), read(value)) for name, value in entries]
-                # A value that is replaced meanwhile is freed, and other text soon takes its place.
+                # A value that is replaced during the read is freed, and its memory is soon reused,
+                # so check that the entries have not changed.
                 if entries == self.objects.dict_entries(environ):
                     return {k.decode(errors="replace"): v.decode(errors="replace") for k, v in raw}
         raise UnreadableError("the environment keeps changing")

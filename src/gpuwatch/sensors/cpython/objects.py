@@ -22,7 +22,7 @@ class Code(NamedTuple):
     first_line: int
     lines: bytes
     local_count: int
-    local_names: tuple[int, ...]  # this and the rest are the addresses of tuples
+    local_names: tuple[int, ...]  # this field and the next two hold addresses of tuples
     names: int
     constants: int
 
@@ -80,17 +80,20 @@ class Objects:
         return [(key, value) for key, value in self.key_entries(keys) if key and value]
 
     def key_entries(self, keys: int) -> list[tuple[int, int]]:
-        """Every entry of a dict's table of keys, with 0 for what it does not hold."""
+        """The (key, value) addresses in a dict's keys object, with 0 for whatever is absent."""
         return list(zip(*self._columns(keys), strict=True))
 
     def dict_value(self, address: int, key: int) -> int:
-        """Under the key that is at that address, or 0."""
+        """The address of a dict's value for the key object at address `key`, or 0."""
         table = self._head(address, "PyDict_Type", 48).word(self.layout["dict_keys"])
         keys, values = self._columns(table)
         return values[keys.index(key)] if key in keys else 0
 
     def last_values(self, address: int, count: int) -> tuple[int, ...]:
-        """Of a dict of any size or subclass, with 0 for an entry that was deleted."""
+        """The addresses of a dict's last `count` values, with 0 for an entry that was deleted.
+
+        The dict may be of any size, and of a subclass.
+        """
         return self._columns(self.memory.word(address + self.layout["dict_keys"]), count)[1]
 
     def _columns(
@@ -113,7 +116,8 @@ class Objects:
     def code(self, address: int) -> Code:
         at = self.layout
         head = self._head(address, "PyCode_Type", at["code_lines"] + 8)
-        # A freed code object's address is reused, so the cache checks what it points to.
+        # A freed code object's address may be reused, so a cached Code is used only if the object
+        # still has the same pointers.
         identity = head.data[at["code_file"] : at["code_lines"] + 8]
         if (known := self._codes.get(address)) and known[0] == identity:
             return known[1]
@@ -123,7 +127,7 @@ class Objects:
             head.word(at["code_first_line"]) & 0xFFFFFFFF,
             self.raw_bytes(head.word(at["code_lines"])),
             head.word(at["code_local_count"]) & 0xFFFFFFFF,
-            # 3.10 lists a closure's variables apart.
+            # Python 3.10 lists a closure's variables in separate tuples.
             tuple(head.word(at[name]) for name in _NAMES if name in at),
             head.word(at["code_names"]),
             head.word(at["code_constants"]),

@@ -10,13 +10,13 @@ from gpuwatch.system.memory import UnreadableError
 
 _INNERMOST = 16  # frames whose variables are compared
 _REMEMBERED = 256  # functions
-_COUNTERS = 16  # of one function
+_COUNTERS = 16  # the most variables of one function whose values are read
 
 
 def own_frames(frames: Sequence[PyFrame]) -> Sequence[PyFrame]:
-    """The user's frames.
+    """The user's frames, or all the frames of an installed application.
 
-    In an installed application that would be only its script, so there all frames count.
+    The only user code in such an application is its script in `bin`, which would show no movement.
     """
     own = [frame for frame in frames if is_user_frame(frame.frame)]
     return frames if all("/bin/" in frame.code.file for frame in own) else own
@@ -39,7 +39,7 @@ class Places:
             return hash(time.monotonic())  # it changed while being read
 
     def _state(self, python: Interpreter, frame: PyFrame) -> object:
-        """What is compared of a frame.
+        """The parts of a frame that are compared between samples.
 
         A loop's counter goes back and forth between two addresses, so its value is read too.
         """

@@ -9,7 +9,8 @@ from gpuwatch.system.memory import UnreadableError
 
 RawStack = tuple[tuple[int, int], ...]  # each frame's code and position, innermost first
 _PAGE, _WINDOW = 4096, 16384  # bytes
-_GENERATION, _STATISTICS = 24, 72  # sizes in the collector's state
+# Bytes of a generation, and of the statistics, in the garbage collector's state.
+_GENERATION, _STATISTICS = 24, 72
 
 
 class QuickReader:
@@ -31,9 +32,9 @@ class QuickReader:
         self._collecting = self._find_collector()
 
     def stack(self, thread: int) -> RawStack:
-        """Empty if it changed while it was read.
+        """The raw stack of the thread whose state is at `thread`. Empty if it changed meanwhile.
 
-        From Python 3.11 on a thread's frames lie side by side, so one read has most of them.
+        From Python 3.11 on, a thread's frames lie side by side, so one read gets most of them.
         """
         memory, at, unpack = self._memory, self._at, self._frame.unpack_from
         back, code, position, *owner = self._fields
@@ -74,9 +75,10 @@ class QuickReader:
         return bool(self._collecting) and self._memory.read_some(self._collecting, 4) == b"\1\0\0\0"
 
     def _find_collector(self) -> int:
-        """The address of its flag. Its offset moves between patch releases, so it is searched for.
+        """The address of the flag that is set while the garbage collector runs, or 0.
 
-        The flag follows three generations and the permanent one, each the head of a circular list.
+        Its offset moves between patch releases, so it is searched for. The flag follows three
+        generations and the permanent generation, each the head of a circular list.
         """
         with contextlib.suppress(UnreadableError):
             state = self._python.state()

@@ -1,4 +1,7 @@
-"""The source around a frame's line, which says what the bytecode would say in each Python."""
+"""Reads the source around a frame's line.
+
+Bytecode would tell the same things, but it differs in each Python release.
+"""
 
 import ast
 import re
@@ -15,7 +18,7 @@ _LONGEST_BLOCK = 80  # lines
 
 
 def _read(pid: int, file: str, line: int | None) -> list[str]:
-    """The whole file. Empty if the process itself could not read it, or it has no such line."""
+    """The file's lines. Empty if the process itself could not read it, or it has no such line."""
     try:
         lines = decode_source(userfiles.read(pid, file)).split("\n")
     except (OSError, ValueError, SyntaxError, LookupError):
@@ -29,7 +32,10 @@ def line_at(pid: int, frame: Frame) -> str:
 
 
 def lines_of(python: Interpreter, file: str, line: int | None = 1) -> list[str]:
-    """`file` is a code object's, as a `Frame` may have had a part of its path masked."""
+    """The lines of a source file or a notebook cell.
+
+    Take `file` from a code object, as a `Frame` may have had a part of its path masked.
+    """
     in_cell = cells.lines_of(python.objects, python.module_global, file)
     return in_cell or _read(python.pid, file, line)
 
@@ -71,7 +77,7 @@ def _block(lines: Sequence[str], start: int) -> str:
 
 
 def statements(python: Interpreter, frame: PyFrame) -> list[str]:
-    """The one that the frame is at, then each that it is inside."""
+    """The source of the statement that the frame is at, then of each enclosing statement."""
     lines = lines_of(python, frame.code.file, frame.frame.line)
     return [_block(lines, at) for at in _headers(lines, frame.frame.line or 0)] if lines else []
 
@@ -85,7 +91,7 @@ def function_of(pid: int, frame: Frame) -> str:
 
 
 def parsed(statement: str) -> ast.AST:
-    """Empty if it can't stand alone, as with an `else`."""
+    """The statement's syntax tree, or `pass` if it can't be parsed alone, as with an `else`."""
     try:
         return ast.parse(statement[:8000])
     except (SyntaxError, ValueError, RecursionError, MemoryError):

@@ -1,4 +1,4 @@
-"""asyncio's tasks. A thread that runs an event loop shows none of their frames while they wait."""
+"""Reads asyncio's tasks, whose frames are in no thread's stack while they wait."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,9 +20,10 @@ from gpuwatch.system.memory import UnreadableError
 TASK = "_asyncio.Task"
 _COROUTINES = ("coroutine", "generator", "async_generator")
 _WRAPPERS = ("async_generator_asend", "coroutine_wrapper")  # their first field is what they wrap
-_DEEPEST = 16  # tasks, each of which awaits the next
-_MOST_TASKS = 64  # of one event loop, that are searched for a request
-_FIRST_FIELD = 16  # its offset in any object. There a task has its loop, and a weakref its target.
+_DEEPEST = 16  # the longest chain of tasks that is followed, each awaiting the next
+_MOST_TASKS = 64  # the most tasks of one event loop that are searched for a request
+# The offset of an object's first field, where a task has its loop and a weakref its target.
+_FIRST_FIELD = 16
 _THREAD_STATE_WORDS = 128
 
 
@@ -68,7 +69,7 @@ def of_oldest_request(python: Interpreter, thread: PyThread) -> list[Task]:
             if (task := _pending(python, address)) and _is_a_request(python, task):
                 return _from(python, address)
             if task and meanings.shows("runs_a_cell", (each.frame for each in task.frames)):
-                cell = address  # it comes last, as a cell may be what runs the server
+                cell = address  # a request is preferred, as a cell may be what runs the server
     return _from(python, cell)
 
 
@@ -119,10 +120,10 @@ def _all_tasks(python: Interpreter, thread: PyThread) -> Iterator[int]:
 
 
 def _linked_to_thread(python: Interpreter, thread: PyThread, loop: int) -> Iterator[int]:
-    """From Python 3.14 a thread's tasks form a circular list, whose links end each task.
+    """The addresses of a thread's tasks, from the circular list that Python 3.14 keeps.
 
-    The list's head is two words after the running loop in the thread's state. That place is
-    searched for, as it moves between patch releases.
+    The list's links are the last two words of each task. Its head is two words after the running
+    loop in the thread's state. That place is searched for, as it moves between patch releases.
     """
     memory, task_type = python.objects.memory, python.module_global("_asyncio", "Task")
     state = memory.words(thread.state, _THREAD_STATE_WORDS)
@@ -146,7 +147,10 @@ def _from(python: Interpreter, first: int) -> list[Task]:
 
 
 def _gathered(python: Interpreter, task: Task) -> Iterable[int]:
-    """gather, wait and TaskGroup await a future of their own, which stands for several tasks."""
+    """The addresses of the tasks that `task` awaits through gather, wait or a TaskGroup.
+
+    Each of those awaits a future of its own, which stands for several tasks.
+    """
     variables = [attributes(python.objects, task.waiter).get("_children", 0)]
     if task.frames[0].code.file.endswith(("/asyncio/tasks.py", "/asyncio/taskgroups.py")):
         variables += python.locals(task.frames[0]).values()
@@ -164,9 +168,10 @@ def _first_pending(python: Interpreter, addresses: Iterable[int], seen: list[Tas
 
 
 def _head(python: Interpreter, address: int) -> _Head | None:
-    """The fields of the task at an address. None if it is no task, is running or has ended.
+    """The fields of the task at an address. None if it is not a task, is running or has ended.
 
-    No header has a task's layout, but its coroutine always lies between its waiter and its name.
+    No C header gives a task's layout, but its coroutine always lies between its waiter and its
+    name.
     """
     objects = python.objects
     with contextlib.suppress(UnreadableError):
