@@ -19,9 +19,9 @@ def _queued(groups: Groups, waits: Mapping[int, Wait]) -> dict[GroupKey, int]:
 
 
 def expected_later(groups: Groups, waits: Mapping[int, Wait]) -> set[int]:
-    """The ranks that are, or may be, absent from later calls in the queues.
+    """The ranks that have not made, or may not have made, a call that waiting ranks have queued.
 
-    That is unsure for gloo, whose dumps list no members.
+    gloo's dumps do not list a group's members, so for gloo the absent rank can only be guessed.
     """
     expected: set[int] = set()
     for key, seq in _queued(groups, waits).items():
@@ -37,7 +37,10 @@ def expected_later(groups: Groups, waits: Mapping[int, Wait]) -> set[int]:
 def without_dumps(
     groups: Groups, waits: Mapping[int, Wait], first: Wait, *, others: bool
 ) -> list[Reason]:
-    """Ranks without a dump that alone explain a wait. `others` says that there are other causes."""
+    """A reason that blames the ranks which left no dump, if only they can explain a wait.
+
+    `others` says that other causes have already been found.
+    """
     missing, evidence = groups.elsewhere(), groups.job.evidence
     if evidence.medium != "dumps" or not missing or len(missing) > len(groups.job.ranks):
         return []
@@ -47,8 +50,9 @@ def without_dumps(
         unlisted = any(w.entry and groups.ranks_of(w.entry.group) is None for w in unexplained)
         blamed = set(missing if unlisted else ())
     else:
-        # A rank that shares a wait with a proven culprit may be in that wait too. It is blamed
-        # only if some call, perhaps further down the queues, lacks none but those without a dump.
+        # A rank with no dump may itself be waiting for a proven culprit, if one call seems to lack
+        # them both. So it is blamed only if some call, perhaps one queued later, has been made by
+        # every member that did leave a dump.
         if others:
             blamed -= set[int]().union(*{wait.remote for wait in waits.values() if wait.on})
         suspects = set[int]().union(*{wait.remote for wait in waits.values()})

@@ -12,12 +12,12 @@ from gpuwatch.model.hangs import Certainty
 from gpuwatch.model.jobs import KEPT_SAMPLES, Activity, RankState
 from gpuwatch.model.obstacles import Blocker
 
-# An idle rank's timers and loggers stay below these.
+# A rank is busy if it uses more than these. An idle rank's timers and loggers use less.
 _BUSY_CPU = 0.03  # of one core
 _BUSY_IO = 4096  # bytes per second
 _TWO_SAMPLES = 0.4  # seconds
 _RECENT = 8  # samples
-OWN_WAKEUPS = 3  # taking native stacks wakes a blocked thread
+OWN_WAKEUPS = 3  # wakeups to allow for, as capturing native stacks wakes a blocked thread
 
 
 class Clock(NamedTuple):
@@ -31,7 +31,8 @@ class Clock(NamedTuple):
 
 
 def watched_enough(rank: RankState, clock: Clock) -> bool:
-    # Only so many samples are kept, however long the job may stand still.
+    # The number of samples is capped, so they may never span `must_observe` if that is long. More
+    # than half of the cap is therefore enough too.
     plenty = len(window(rank, clock.window)) > KEPT_SAMPLES // 2
     enough = plenty or observed(rank, clock.window) >= clock.must_observe
     return enough and rank.awaits_gpu is not None
@@ -48,8 +49,9 @@ def observed(rank: RankState, since: float) -> float:
 
 
 def is_well_sampled(rank: RankState, now: float, seconds: float) -> bool:
-    """The last `seconds` have no long gap between samples."""
-    # Once the samples are full, those after the first are dropped, and were not missed.
+    """Whether the last `seconds` have no long gap between the rank's samples."""
+    # When KEPT_SAMPLES is reached, the first sample may be kept while later ones are dropped. The
+    # gap that this leaves is not a missed sample, so the first is then left out.
     times = [*(sample.at for sample in rank.activity[1 - KEPT_SAMPLES :]), now]
     return all(b - a < seconds / 4 + 0.2 for a, b in pairwise(times) if b > now - seconds)
 
@@ -59,14 +61,14 @@ def last_collective(rank: RankState) -> float | None:
 
 
 def moved(rank: RankState, since: float) -> bool:
-    """It enqueued a collective, or its own code reached another line or changed a variable."""
+    """Whether the rank made a collective, or its code changed line or changed a variable."""
     if (newest := last_collective(rank)) is not None and newest > since:
         return True
     return len({sample.place for sample in window(rank, since)}) > 1
 
 
 def busy(rank: RankState, since: float) -> bool:
-    """It, or a child of it, uses the CPU or does I/O."""
+    """Whether the rank, or a child of it, has been using the CPU or doing I/O."""
     if not (seconds := observed(rank, since)):
         return False
     samples = window(rank, since)
@@ -84,9 +86,10 @@ def busy(rank: RankState, since: float) -> bool:
 
 
 def _is_receiving(rank: RankState, samples: list[Activity]) -> bool:
-    """Whether data keeps arriving on the socket that it waits on.
+    """Whether data keeps arriving on the socket that the rank waits on.
 
-    The kernel counts no I/O for a socket, but a call that has no timeout is woken only by traffic.
+    The kernel counts no I/O for a socket, so the thread's wakeups are counted instead: a call that
+    has no timeout is woken only by traffic.
     """
     first = rank.obstacle
     if first is None or first.kind is not Blocker.SOCKET or first.timed or first.stage:
@@ -99,7 +102,7 @@ def _is_receiving(rank: RankState, samples: list[Activity]) -> bool:
 
 
 def _is_in_spin(rank: RankState, samples: list[Activity]) -> bool:
-    """Whether it has spun in one native call for half of that time, and done nothing else."""
+    """Whether the rank has only spun in one native call, for at least half the samples' span."""
     spin, first, last = spin_of(rank), samples[0], samples[-1]
     seconds = last.at - first.at
     alone = last.cpu - first.cpu < 1.2 * seconds + 0.05 and last.io - first.io <= _BUSY_IO * seconds
@@ -112,9 +115,9 @@ def spinning_since(rank: RankState) -> float | None:
 
 
 def unworked_since(rank: RankState, stretch: float) -> float:
-    """The time since which it has not been busy, judged in periods of `stretch` seconds.
+    """When the rank was last busy, judged in periods of `stretch` seconds.
 
-    It is -inf if it has never been seen busy.
+    The result is -inf if the rank has never been seen busy.
     """
     if (spun := spinning_since(rank)) is not None:
         return spun
@@ -154,7 +157,7 @@ def frozen_since(rank: RankState) -> float | None:
 
 
 def held_by_gpu(rank: RankState) -> tuple[float, Certainty]:
-    """Since when it has waited for its GPU, and how sure it is that this is no long kernel."""
+    """When the rank began to wait for its GPU, and how surely that is a hang, not a long kernel."""
     if rank.gpu_mode != "spins":
         return max(frozen_since(rank) or 0.0, still_since(rank) or 0.0), Certainty.COULD_BE_WORK
     # A program with no Python has no frames to compare, so it may be moving.
@@ -180,7 +183,10 @@ def gpu_worked(rank: RankState, since: float) -> bool:
 
 
 def only_loops(rank: RankState, since: float) -> bool:
-    """Its code moves, but it makes no collective, uses no CPU or GPU, and does no I/O."""
+    """Whether the rank makes no collective, uses no CPU or GPU, and does no I/O.
+
+    If its code is moving all the same, it is going round a loop that does no work.
+    """
     called = (newest := last_collective(rank)) is not None and newest > since
     works = busy(rank, since) or gpu_worked(rank, since)
     return not called and rank.awaits_gpu is False and not works
@@ -197,7 +203,7 @@ def sleeps_in_backward(rank: RankState) -> bool:
 
 
 def may_be_spinning(rank: RankState, clock: Clock) -> bool:
-    """Whether it looks like a spin, but has been watched for too short a time to be sure."""
+    """Whether the rank seems to spin, but has been watched for too short a time to be sure."""
     spin = spin_of(rank)
     return spin is not None and (spin.age or 0.0) < clock.must_observe
 
@@ -214,7 +220,10 @@ def _transferring(rank: RankState, since: float) -> bool:
 
 
 def seen_standing(rank: RankState, since: float) -> bool:
-    """Two samples show it standing still, with no large transfer under way."""
+    """Whether the rank has been watched for about two samples, and gloo is moving no data for it.
+
+    A rank in the middle of a large transfer stays at one place, but is not standing still.
+    """
     uses_gloo = not any(entry.on_gpu for entry in rank.collectives[-8:])
     return observed(rank, since) >= _TWO_SAMPLES and not (uses_gloo and _transferring(rank, since))
 
@@ -222,8 +231,8 @@ def seen_standing(rank: RankState, since: float) -> bool:
 def still_since(rank: RankState, wakeups: int | None = None) -> float | None:
     """When the rank reached its present place.
 
-    With `wakeups`, its thread may also have woken in no more than that many samples: a loop can
-    pass through one place again and again.
+    A loop can be at the same place in every sample. So if `wakeups` is given, the result goes back
+    only as far as the lead thread has woken in at most that many samples.
     """
     if not rank.activity:
         return None

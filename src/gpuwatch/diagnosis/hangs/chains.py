@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.obstacles import WITHIN_PROGRAM, Blocker, Obstacle
 
-_LONGEST_BUILD = 3600.0  # seconds. A younger lock may be that of a build on another host.
+# Seconds. A lock file that is younger than this may belong to a build running on another host.
+_LONGEST_BUILD = 3600.0
 _HELPERS = (Blocker.WORKER, Blocker.CHILD, Blocker.THREAD)
 _AMONG_THREADS = (Blocker.MUTEX, Blocker.GIL, Blocker.THREAD)
 
@@ -17,12 +18,16 @@ def _up_to(process: RankState, leads_on: Callable[[Obstacle], bool]) -> Sequence
 
 
 def firm(process: RankState) -> Sequence[Obstacle]:
-    """The links that must all give way before it can go on, and the one that ends them."""
+    """The start of the chain that surely holds the process up.
+
+    That is each link within its own program that has no timeout and whose holder is not a guess,
+    and then the first link that is not such a link.
+    """
     return _up_to(process, lambda x: x.kind in WITHIN_PROGRAM and not (x.timed or x.presumed))
 
 
 def own(process: RankState) -> Sequence[Obstacle]:
-    """The links at which the process itself waits, or one of its threads, tasks or children."""
+    """The links in which the waiter is the process, or one of its threads, tasks or children."""
     return _up_to(process, lambda x: x.kind in WITHIN_PROGRAM or x.kind is Blocker.SIGNAL)
 
 
@@ -36,7 +41,8 @@ def is_proved_stuck(process: RankState) -> bool:
     if end.timed or end.presumed:
         return False
     if end.kind is Blocker.LOCK and end.holder_gone:
-        # A process that is no worker may wait for ever on purpose, until a signal comes.
+        # A process may wait on such a lock on purpose, until a signal comes. So the wait is proof
+        # only if it holds up the worker of a pool or a DataLoader.
         return any(link.kind is Blocker.WORKER for link in links)
     among_threads = end.kind in (*_AMONG_THREADS, Blocker.LOCK)
     return bool(end.ended and end.nobody_left) or (
@@ -45,7 +51,7 @@ def is_proved_stuck(process: RankState) -> bool:
 
 
 def shows_a_fault(process: RankState) -> bool:
-    """Something in the chain is wrong in itself, whether or not anybody is kept waiting."""
+    """Whether the process's chain or exception shows a fault, even if nobody is kept waiting."""
     thrown = process.thrown
     return (
         is_proved_stuck(process)
@@ -62,7 +68,7 @@ def shows_a_fault(process: RankState) -> bool:
 
 
 def spin_of(process: RankState) -> Obstacle | None:
-    """The process's spin, if it has one.
+    """The link that shows the process to be in a busy wait, if there is one.
 
     A native call whose stack keeps changing may be work, so it counts only if it keeps another
     thread, or the exit, waiting.
@@ -77,14 +83,14 @@ def spin_of(process: RankState) -> Obstacle | None:
 
 
 def holder_worked_ago(process: RankState) -> float | None:
-    """Seconds since another program that it waits for, such as a server, was seen to work."""
+    """Seconds since an outside program that the process waits for, such as a server, worked."""
     holders = (x.holder for x in process.obstacles if x.holder and x.kind not in WITHIN_PROGRAM)
     ago = (process.served_ago, *(0.0 if each.working else each.worked_ago for each in holders))
     return min((seconds for seconds in ago if seconds is not None), default=None)
 
 
 def may_wake(job: JobState) -> bool:
-    """Whether a timer or another machine could end the wait of any of its processes."""
+    """Whether a timer or another machine could end the wait of any of the job's processes."""
 
     def is_shut(process: RankState) -> bool:
         if not process.obstacles or is_proved_stuck(process):

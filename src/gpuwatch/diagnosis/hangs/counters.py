@@ -6,7 +6,7 @@ from gpuwatch.model.jobs import JobState, RankState
 
 
 def _extremes(job: JobState) -> dict[tuple[int, str], tuple[int, int]]:
-    """The fewest and the most launches, for each communicator and operation."""
+    """The fewest and the most launches that any rank has made, by communicator and operation."""
     counts = defaultdict(list)
     for rank in job.live:
         for communicator in rank.communicators:
@@ -25,15 +25,15 @@ def ahead_in(rank: RankState, job: JobState) -> list[str]:
 
 
 def lacking(rank: RankState, job: JobState) -> list[tuple[str, int]]:
-    """Each operation that a peer has launched more often, with the number of the next."""
+    """Each operation in which the rank is behind a peer, and the number of its next launch."""
     extremes = _extremes(job)
     return [(key[1], n + 1) for key, n in _launches(rank).items() if n < extremes[key][1]]
 
 
 def behind(job: JobState) -> list[RankState]:
-    """The ranks that are behind in some operation.
+    """The ranks that have launched some operation fewer times than a peer has.
 
-    One that is also ahead in another is waiting there, and so is not to blame.
+    A rank that is also ahead in another operation is waiting in that one, and so is left out.
     """
     extremes = _extremes(job)
 

@@ -18,7 +18,7 @@ from gpuwatch.model.stacks import is_stdlib
 
 
 def find_deadlock(groups: Groups, waits: Mapping[int, Wait]) -> Stall | None:
-    """Of several cycles, the surest are to blame."""
+    """The deadlock among the waits, if any. Of several cycles, the most certain are blamed."""
     job, found = groups.job, []
     for cycle in _cycles(job, waits):
         since = max(waits[index].since for index in cycle)
@@ -51,7 +51,8 @@ def _cycles(job: JobState, waits: Mapping[int, Wait]) -> list[set[int]]:
 def _all_blocked_in_transfers(job: JobState, waits: Mapping[int, Wait]) -> bool:
     """Whether every rank is blocked in a transfer.
 
-    Then nobody is left to send, although the peer of an irecv is unknown.
+    If so, no rank is left to answer any of them. That is a deadlock even if the peers are unknown,
+    as the peer of an irecv is.
     """
     unknown = [wait for wait in waits.values() if not wait.exact]
     return (
@@ -64,7 +65,7 @@ def _all_blocked_in_transfers(job: JobState, waits: Mapping[int, Wait]) -> bool:
 
 
 def _certainty(groups: Groups, waits: Mapping[int, Wait], cycle: set[int]) -> Certainty:
-    """How sure a cycle is.
+    """How sure it is that a cycle of waits is a deadlock.
 
     A GPU may just be busy with earlier work, unless the order of the launches forbids any progress.
     """
@@ -78,7 +79,8 @@ def _certainty(groups: Groups, waits: Mapping[int, Wait], cycle: set[int]) -> Ce
     def in_collective(key: GroupKey, seq: int) -> frozenset[int]:
         return held_back(collective_needs(groups, key, seq))
 
-    # The ranks that each one needs, and of those the ones that it needs even if a send is buffered.
+    # For each rank, `firm` has the peers in the cycle that hold it back. `sure` has those of them
+    # that would hold it back even if NCCL buffered its sends.
     firm, sure = {}, {}
     for index in cycle:
         if (launch := waits[index].launch) is None:
@@ -95,7 +97,7 @@ def _certainty(groups: Groups, waits: Mapping[int, Wait], cycle: set[int]) -> Ce
 
 
 def _of_host(rank: RankState, wait: Wait) -> Certainty:
-    """How sure it is that the rank's host is held.
+    """How sure it is that the rank's own code is blocked in the call that it has in flight.
 
     An asynchronous gloo call holds a rank back only while the rank waits for it.
     """
@@ -108,13 +110,13 @@ def _of_host(rank: RankState, wait: Wait) -> Certainty:
         return Certainty.PROVED
     if rank.obstacle is None:
         return Certainty.SUSPECTED if rank.state == "sleeping" else Certainty.COULD_BE_WORK
-    # That is how the wait for a call's future looks from outside.
+    # From outside the process, a wait for a call's future looks like a lock with no timeout.
     on_future = rank.obstacle.kind is Blocker.LOCK and not rank.obstacle.timed
     return Certainty.PROVED if on_future else Certainty.COULD_BE_WORK
 
 
 def _of_locks(job: JobState, waits: Mapping[int, Wait], cycle: set[int]) -> Certainty:
-    """How sure a cycle through locks is.
+    """How sure it is that a cycle which passes through locks is a deadlock.
 
     A lock belongs to a whole process, so another of its threads may yet release it.
     """

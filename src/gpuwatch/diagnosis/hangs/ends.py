@@ -23,11 +23,11 @@ _SHARED = (
 
 
 def judge(last: Sequence[RankState], wait: Wait | None, clock: Clock) -> Reason | None:
-    """Why the processes that `wait` leads to stand still.
+    """Why the `last` processes, at which `wait` ends, stand still. None if it is too early to tell.
 
-    None while it is too early to tell. The one that is most surely stuck is named. Unless it shows
-    a fault, it may be waiting for one of the others in a way that can't be seen, so the least sure
-    of them decides how soon to warn.
+    The process that is most surely stuck is named. Unless it shows a fault, it may be waiting for
+    one of the others in a way that can't be seen, so the least sure of them decides how soon to
+    warn.
     """
     found = [_end_of(process, clock) for process in last]
     ends = sorted(filter(None, found), key=lambda end: (end.certainty, not shows_a_fault(end)))
@@ -49,7 +49,7 @@ def judge(last: Sequence[RankState], wait: Wait | None, clock: Clock) -> Reason 
 
 
 def shows_a_fault(end: Reason) -> bool:
-    """A healthy job would not look like this, even if it had nothing to do."""
+    """Whether the culprit is in a state that no healthy job shows, even with nothing to do."""
     leaving = any(each.call and each.call.kind == "teardown" for each in end.ranks[:1])
     halted = end.cause in (Cause.EXITED, Cause.STOPPED)
     return halted or leaving or any(map(chains.shows_a_fault, end.ranks[:1]))
@@ -63,7 +63,8 @@ def _end_of(process: RankState, clock: Clock) -> Reason | None:
     if process.death is not None or process.state == "stopped":
         return end(Cause.EXITED if process.death else Cause.STOPPED)
     if not process.readable:
-        # Even reading it has blocked for the whole wait, as when it is stuck in a driver.
+        # If the window has no sample, then even reading the process has blocked for the whole wait,
+        # as happens when it is stuck in a driver.
         return None if activity.window(process, clock.window) else end(Cause.BLOCKED)
     since, certainty = activity.held_by_gpu(process)
     if process.gpu_mode == "spins" and since <= clock.window:
@@ -99,7 +100,7 @@ def _by_chain(process: RankState, clock: Clock) -> Certainty | None:
 
 
 def works_elsewhere(process: RankState) -> bool:
-    """It is, or waits for, a program whose work is done outside its own process tree."""
+    """Whether the process is, or waits for, a program whose work runs outside its process tree."""
     children = (link.holder for link in process.obstacles if link.kind is Blocker.CHILD)
     names = {process.executable, *(child.executable for child in children if child)}
     remote = frames.shows("awaits_remote_work", frames.on_top(process.frames))
@@ -107,7 +108,7 @@ def works_elsewhere(process: RankState) -> bool:
 
 
 def _may_only_spin(process: RankState, clock: Clock) -> bool:
-    """Whether its CPU use may be a busy wait.
+    """Whether the process's CPU use may yet turn out to be a busy wait.
 
     At first sight, a host that spins or waits for its GPU looks like one that works.
     """
@@ -138,7 +139,10 @@ def _as_told(process: RankState) -> RankState:
 
 
 def quiet_since(end: Reason, clock: Clock) -> float:
-    """When its culprits, or what they wait for, last worked. A wait counts only from then."""
+    """When the culprits, or the programs that they wait for, last worked.
+
+    A wait for them is timed only from then.
+    """
     if end.cause is Cause.AWAITS_OWN_GPU:
         return max(activity.held_by_gpu(each)[0] for each in end.ranks)
     if end.certainty is Certainty.IS_WORK or end.cause in (Cause.EXITED, Cause.STOPPED):
@@ -150,9 +154,7 @@ def quiet_since(end: Reason, clock: Clock) -> float:
 
 
 def with_other_hosts(reason: Reason, job: JobState) -> Reason:
-    """Marks the wait as unseen if a healthy rank on another host would explain all that is seen
-    here.
-    """
+    """Lowers the certainty to UNSEEN if a healthy rank on another host could explain the wait."""
     exempt = reason.certainty is Certainty.PROVED or reason.kind in (
         Kind.COLLECTIVE_MISMATCH,
         Kind.DEADLOCK,

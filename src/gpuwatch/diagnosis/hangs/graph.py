@@ -18,7 +18,8 @@ from gpuwatch.diagnosis.hangs.edges import (
 from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.model.hangs import Wait
 
-# Each is given the processes that have no wait yet, so the surer kinds of edge come first.
+# The kinds of edge that are inferred, surest first. Each is tried only on the processes for which
+# no earlier kind found a wait.
 _INFERRED = (replies, children, teardown, store, gpu, backward, same_place)
 
 
@@ -35,7 +36,11 @@ class Graph(NamedTuple):
     idle: frozenset[int]
 
     def last(self) -> set[int]:
-        """Where the waits lead from the job's own processes, as opposed to their helpers."""
+        """The processes at which the waits end, starting from the job's top-level processes.
+
+        A child of another of the job's processes is included only if something waits for it. A
+        process that has an inferred wait is left out, but a rank that is in a call is not.
+        """
         processes, waits = self.groups.job.processes, {**self.inferred, **self.seen}
         helpers = {pid for each in processes if each.death is None for pid in each.children}
         tops = {i for i, each in enumerate(processes) if not each.death and each.pid not in helpers}

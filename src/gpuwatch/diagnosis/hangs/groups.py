@@ -12,7 +12,10 @@ _GROUP_KEY = operator.attrgetter("backend", "group")
 
 
 class Groups:
-    """Ranks are given by their index in `job.ranks`, as some have no known number."""
+    """A job's collectives and members, by process group.
+
+    Ranks are identified by their index in `job.ranks`, as some have no known rank number.
+    """
 
     def __init__(self, job: JobState) -> None:
         self.job = job
@@ -23,7 +26,8 @@ class Groups:
                 self.entries[key].setdefault(index, []).extend(run)
         for by_rank in self.entries.values():
             _drop_earlier_incarnations(by_rank)
-        # Every member of a group asks the same questions, and there can be thousands of members.
+        # The look-ups below are cached, as they are repeated for every member of a group, and there
+        # can be thousands of members.
         self._ranks: dict[str, tuple[int, ...]] = {}
         self._knowers: dict[str, set[int]] = defaultdict(set)
         for index, rank in enumerate(job.ranks):
@@ -47,7 +51,7 @@ class Groups:
         return self._ranks.get(name)
 
     def members(self, key: GroupKey) -> tuple[frozenset[int], tuple[int, ...]]:
-        """The indexes of the members on this host, and the numbers of those that are not."""
+        """The indexes of the group's members on this host, and the rank numbers of the others."""
         if key not in self._members:
             local = self.entries[key].keys() | self._knowers[key[1]]
             ranks = self.ranks_of(key[1]) or ()

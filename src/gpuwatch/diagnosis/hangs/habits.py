@@ -1,4 +1,4 @@
-"""What a job has done before. A habit only delays or lowers a finding, and it expires."""
+"""What a job's past shows to be normal. A habit only delays or lowers a finding, and it expires."""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
@@ -10,10 +10,12 @@ from gpuwatch.model.collectives import Collective, gaps_between, usual_pause
 from gpuwatch.model.hangs import Wait
 from gpuwatch.model.jobs import JobState
 
-_STEP_MARGIN = 2.0  # times the job's own slow steps
-_RESUMED_MARGIN = 1.5  # times the longest wait that ended at the same place
-_REMEMBERED, _MOST_PLACES = 86400.0, 1024  # seconds, and how many
-# A job that works for so many times stall_after with no pause is no longer taken for a server.
+_STEP_MARGIN = 2.0  # a wait is normal up to this many times the job's usual long pause
+_RESUMED_MARGIN = 1.5  # or this many times the longest wait that ended at the same place
+# How many seconds a wait that ended is remembered for, and for how many places at most.
+_REMEMBERED, _MOST_PLACES = 86400.0, 1024
+# A job is no longer taken for a server once it has worked for this many times `stall_after` without
+# waiting for a request.
 _SERVING = 12
 _SLACK = 0.5  # seconds between a sample and its diagnosis
 
@@ -52,15 +54,20 @@ class Habits:
 
     @property
     def has_come_back(self) -> bool:
-        """Whether it has waited at this place before, and then gone on."""
+        """Whether the job has waited at its present place before, and then gone on."""
         return self._waiting is not None and self._waiting.place in self._resumed
 
     def threshold(
         self, job: JobState, waits: Mapping[int, Wait], now: float, least: float
     ) -> float:
-        """How long these waits may last. It also learns from a wait that has ended."""
+        """How many seconds these waits may last before they are reported, which is `least` or more.
+
+        If the wait that was seen at the last call has ended, its length is remembered.
+        """
         began = {job.ranks[index].pid: wait.since for index, wait in waits.items()}
-        # A wait's start is an estimate, which can shift while it lasts.
+        # A wait's start is an estimate, which can shift while the wait lasts. So the last wait is
+        # over only if its rank has no wait now, or has one that began after that wait was last
+        # seen.
         if (last := self._waiting) and began.get(last.pid, math.inf) > last.seen_at - _SLACK:
             self._learn(job, last, least)
         self._waiting = None
@@ -72,8 +79,8 @@ class Habits:
             min(began, key=began.__getitem__),
         )
         self._waiting = _Waiting(oldest, place, began[oldest], now)
-        # A server's long pauses were waits for requests, so they say nothing about a wait in the
-        # middle of one.
+        # A server's long pauses were waits for requests, so they do not excuse a wait in the middle
+        # of a request.
         pause = (
             0.0
             if job.was_idle

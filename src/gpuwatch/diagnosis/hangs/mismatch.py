@@ -17,7 +17,10 @@ _CALL = operator.attrgetter("seq", "op", "inputs", "outputs", "dtypes")
 
 
 def find_mismatch(groups: Groups, now: float) -> HangVerdict | None:
-    """The earliest disagreement. Once a rank is out of step, later ones are consequences."""
+    """The verdict on the earliest call on which ranks disagree, if there is one.
+
+    Once a rank is out of step, later disagreements are only consequences.
+    """
     found = [pair for key in groups.entries for pair in _disagreements(groups, key)]
     if not found:
         return None
@@ -50,14 +53,15 @@ def _disagreements(
 
 
 def _odd_ones(groups: Groups, calls: dict[int, Collective]) -> list[int]:
-    """The ranks outside the largest set that agree. It is empty if there is a tie for largest."""
+    """The ranks that differ from the most common call. Empty if no call is the most common."""
     camps = defaultdict(list)
     for index, entry in calls.items():
         camps[signature(entry)].append(index)
     votes = {camp: len(members) for camp, members in camps.items()}
     first = next(iter(calls.values()))
     if first.backend == "gloo" and len({camp[0] for camp in camps}) == 1:
-        # gloo aborts a rank that is sent more than it expects, so that rank was on the small side.
+        # gloo aborts a rank that is sent more than it expects. So a rank that aborted before its
+        # call was read counts as a vote for the smallest size.
         local, _ = groups.members((first.backend, first.group))
         deaths = [groups.job.ranks[i].death for i in local - calls.keys()]
         aborted = sum(1 for death in deaths if death and death.code == -signal.SIGABRT)
@@ -69,8 +73,10 @@ def _odd_ones(groups: Groups, calls: dict[int, Collective]) -> list[int]:
 
 
 def _break_tie(groups: Groups, calls: dict[int, Collective]) -> tuple[list[int], Basis]:
-    """The culprits in a tie: the ranks that are cleaning up after an exception, or else all but
-    those that kept to the job's pattern.
+    """The culprits when no call has the most votes, and the evidence by which they were chosen.
+
+    They are the ranks that are cleaning up after an exception, or else all but those that kept to
+    the job's pattern of calls.
     """
     ranks = groups.job.ranks
     failed = [i for i in calls if (thrown := ranks[i].thrown) and thrown.in_cleanup]
@@ -131,9 +137,10 @@ def _verdict(groups: Groups, calls: dict[int, Collective], now: float) -> HangVe
 
 
 def passed_too_little(groups: Groups, aborted: RankState, now: float) -> HangVerdict | None:
-    """gloo aborted a rank that was sent more than it expected, before its call was read.
+    """The verdict on a rank that gloo aborted for being sent more data than it expected.
 
-    It is the odd one only if most of the group made that call, and all of those alike.
+    The rank died before its own call was read. So it is blamed only if most of the group made that
+    call, and all of those ranks agree.
     """
     job = groups.job
     last = [e for rank in job.ranks if rank.pid != aborted.pid and (e := rank.last_collective)]
@@ -148,7 +155,7 @@ def passed_too_little(groups: Groups, aborted: RankState, now: float) -> HangVer
 
 
 def with_uneven_groups(reason: Reason, job: JobState) -> Reason:
-    """Finds ranks that have made different groups.
+    """Changes the reason to DIFFERENT_GROUPS if the ranks have made different process groups.
 
     torch names groups by counting them, so a rank that makes one more is out of step from then on.
     """

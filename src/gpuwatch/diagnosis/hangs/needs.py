@@ -14,8 +14,10 @@ class Need(NamedTuple):
     """Something that a peer must finish before this rank's launch can."""
 
     peer: int  # an index in job.ranks
-    lane: Hashable = None  # the peer's communicator; None if it is the peer's host that must act
-    position: int | None = None  # in the peer's queue; None if it has not been enqueued
+    # The peer's communicator; None if it is the peer's code that must act, and not its GPU.
+    lane: Hashable = None
+    # The index of the needed launch in the peer's queue; None if the peer has not enqueued it.
+    position: int | None = None
     sure: bool = True  # False if a buffer may hold the data, so that the peer is not needed
 
 
@@ -31,7 +33,7 @@ def collective_needs(groups: Groups, key: GroupKey, seq: int) -> Iterator[Need]:
 
 
 def peer_of(groups: Groups, transfer: Collective) -> int | None:
-    """The global rank. An entry has its peer's number within the group."""
+    """The global rank of a transfer's peer. The entry gives only its rank within the group."""
     members = groups.ranks_of(transfer.group) or ()
     return (
         None if transfer.peer is None or transfer.peer >= len(members) else members[transfer.peer]
@@ -56,7 +58,7 @@ def transfer_needs(groups: Groups, index: int, launch: Launch) -> Iterator[Need]
 
 
 def unanswering(groups: Groups, index: int, transfer: Collective) -> int | None:
-    """A transfer's peer, if it has not posted its side or can't move it."""
+    """The index of a transfer's peer, if that has not posted its side, is stopped or has died."""
     if (match := _match_for(groups, index, transfer)) is None:
         return None
     peer = groups.job.ranks[match.peer]
@@ -69,13 +71,13 @@ def out_of_action(rank: RankState) -> bool:
 
 
 class _Match(NamedTuple):
-    """Pairs a transfer with its other side.
+    """Identifies the other side of a transfer: the peer's send or receive that matches it.
 
     The nth receive on a connection takes the nth send, which may have finished long before.
     """
 
     peer: int
-    own_place: int  # in the group
+    own_place: int  # this rank's number within the group
     connection: str  # as the peer sees it
     ordinal: int | None  # None unless both ranks' transfers have all been counted
     was_posted: bool

@@ -26,12 +26,17 @@ def _token(call: Collective) -> Hashable:
 
 
 def keeps_pattern(groups: Groups, index: int, call: Collective) -> bool:
-    """Whether it is the call that came next when the rank's history last looked most like now."""
+    """Whether `call` is what the rank's own history predicts.
+
+    The history is searched for the longest run of calls that matches the run just before `call`.
+    The same call must have followed that run, and must have followed the previous call at least
+    _REPEATS times.
+    """
     numbers: dict[Hashable, int] = {}
     past = [numbers.setdefault(_token(e), len(numbers)) for e in _before(groups, index, call)]
     if (made := numbers.get(_token(call))) is None:
         return False
-    # For each earlier call, how many calls before it are the same as those before this one.
+    # For each earlier call, the length of the run before it that matches the run before `call`.
     matched = [0] * len(past)
     for at in range(1, len(past)):
         while matched[at] < min(at, 128) and past[at - 1 - matched[at]] == past[-1 - matched[at]]:
@@ -59,7 +64,10 @@ def first_parting(groups: Groups, calls: Mapping[int, Collective]) -> Mapping[in
 
 
 def branches(ranks: Sequence[RankState], calls: Mapping[int, Collective]) -> list[Branch]:
-    """The two stacks from the frame in which they part. Empty if there is no such frame."""
+    """Two ranks' stacks, from the first frame in which they differ. Empty if none does.
+
+    The result is also empty if the stacks begin in different functions.
+    """
     one, other = (_stack(ranks[index], call)[::-1] for index, call in calls.items())
     for depth, (own, their) in enumerate(zip(one, other, strict=False)):
         if own != their:
@@ -71,16 +79,16 @@ def branches(ranks: Sequence[RankState], calls: Mapping[int, Collective]) -> lis
 
 
 def _stack(rank: RankState, call: Collective) -> tuple[Frame, ...]:
-    """The stack of a call.
+    """The stack from which a call was made.
 
-    One that was made from C++ has no frames in its entry, but on gloo the rank is still inside it,
-    so its present stack serves.
+    A call from C++ has no frames in its entry. But on gloo the rank is still inside an unfinished
+    call, so its present stack is used instead.
     """
     return call.frames or (() if call.done or call.on_gpu or rank.death else rank.frames)
 
 
 def is_a_call_too_many(groups: Groups, absent: Sequence[RankState], call: Collective) -> bool:
-    """Most ranks have ended well, and the rest then made a call that none had ever made."""
+    """Whether most ranks ended normally, and the rest made `call` from a site never used before."""
     local, remote = groups.members(call.group_key)
     ended = all(rank.has_finished for rank in absent)
     if not ended or 2 * len(absent) <= len(local) + len(remote) or call.p2p or not call.frames:
@@ -92,7 +100,7 @@ def is_a_call_too_many(groups: Groups, absent: Sequence[RankState], call: Collec
 
 
 def second_thread(calls: Iterable[Collective]) -> Frame | None:
-    """Where some of the calls come from the main thread and some don't, the other's function."""
+    """The function that a second thread runs, if only some calls come from the main thread."""
     stacks = [call.frames for call in calls if call.frames]
     beside = [stack for stack in stacks if stack[-1].function == "_bootstrap"]
     own = (frame for stack in beside for frame in stack[::-1] if not is_stdlib(frame.file or ""))
@@ -107,7 +115,9 @@ def swallowed(job: JobState, suspects: Sequence[RankState]) -> Swallowed | None:
     for log in reversed(job.logs) if numbers else ():
         for sign in reversed(log.signs):
             if isinstance(sign, Exit) and len(job.live) == len(job.ranks):
-                break  # while all ranks live, any exit in their file is that of an earlier run
+                # All ranks are alive, so this exit and all that precedes it belong to an earlier
+                # run.
+                break
             own = (
                 isinstance(sign, Raised)
                 and sign.error

@@ -1,4 +1,4 @@
-"""How grave a wait is, and how soon. Nothing else knows of severities and delays."""
+"""Decides a wait's severity, and how soon it rises. No other module sets either."""
 
 import math
 from collections.abc import Mapping
@@ -13,8 +13,8 @@ from gpuwatch.model.jobs import JobState
 from gpuwatch.model.kinds import Kind
 
 PROOF = 2.0  # seconds for which a process that is proved stuck must also be seen to be idle
-# When a wait turns from info to a warning, in units of stall_after, and how many times that long
-# it takes to turn critical.
+# For each certainty, two numbers. The first is when a wait turns from info to a warning, in units
+# of `stall_after`. The second is when it turns critical, in units of the time to that warning.
 _LADDER = {
     Certainty.PROVED: (0, 0),
     Certainty.SUSPECTED: (1, PATIENCE),
@@ -22,18 +22,21 @@ _LADDER = {
     Certainty.UNSEEN: (PATIENCE, math.inf),
     Certainty.IS_WORK: (math.inf, math.inf),
 }
-_NEAR_TIMEOUT = 0.1  # of the timeout. From then on any wait is critical.
+_NEAR_TIMEOUT = 0.1  # any wait is critical once less than this share of its timeout is left
 
 
 def lowered(reason: Reason) -> Reason:
-    """Lowers a suspicion by one step, and leaves a proof alone. No guess may do more than this."""
+    """Lowers SUSPECTED to COULD_BE_WORK, and leaves any other certainty alone.
+
+    This is the most that a guess about a job may do to a verdict.
+    """
     return reason.unless_work(reason.certainty is Certainty.SUSPECTED)
 
 
 def timed(waits: Mapping[int, Wait]) -> dict[int, Collective]:
-    """The waits that a timeout will end.
+    """The calls whose waits a timeout will end, by the index of the waiting rank.
 
-    A call that later work has got past may not be in flight, and is left out.
+    A call is left out if a later launch has finished, as it may not be in flight at all.
     """
     return {
         index: wait.entry
@@ -66,9 +69,9 @@ def verdict_on(
 
 
 def as_timeout(verdict: HangVerdict, timeout: float | None, *, warned: bool = False) -> HangVerdict:
-    """The verdict on a job that has timed out.
+    """The verdict, marked as that on a job which has timed out.
 
-    A deadlock, and a hang that was known before, keep their kinds.
+    Its kind becomes COLLECTIVE_TIMEOUT, unless it is a deadlock or was already `warned` of.
     """
     keeps_kind = warned or verdict.kind is Kind.DEADLOCK
     kind = verdict.kind if keeps_kind else Kind.COLLECTIVE_TIMEOUT
@@ -76,5 +79,5 @@ def as_timeout(verdict: HangVerdict, timeout: float | None, *, warned: bool = Fa
 
 
 def longest_watch(stall_after: float) -> float:
-    """After this long, with a tenth to spare, any wait has had its verdict."""
+    """The seconds after which any wait has had its verdict, with a tenth added as a margin."""
     return 1.1 * PATIENCE * stall_after

@@ -1,7 +1,7 @@
-"""Hangs in recorded calls alone, as dumps have them: no counters, stacks or common moment.
+"""Finds hangs from dumps, which have only calls: no counters, live stacks or common moment.
 
-A dump does not say when it was taken, and a healthy job's ranks differ too if they are dumped
-apart. So the rules get to blame a rank only where no dump shows that the job went on.
+A dump does not say when it was taken, and a healthy job's ranks differ too if they are dumped at
+different times. So a rank is blamed only where no dump shows that the job went on.
 """
 
 import math
@@ -74,7 +74,7 @@ def diagnose_dumps(job: JobState, *, timed_out: bool = False) -> HangVerdict | N
 
 
 def _age(rank: RankState, entry: Collective) -> float:
-    """At most how old the entry was when it was dumped."""
+    """An upper bound on the entry's age, in seconds, when its rank's dump was written."""
     written = math.inf if rank.written_at is None else rank.written_at
     return written - entry.at if written > rank.collectives[-1].at - 0.05 else math.inf
 
@@ -87,7 +87,7 @@ def _is_old(job: JobState, rank: RankState, entry: Collective | None) -> bool:
 
 
 def _failed_calls(groups: Groups, ended: Iterable[int]) -> dict[GroupKey, int]:
-    """In each of gloo's groups, the first call that timed out in one of the `ended` ranks."""
+    """By gloo group, the sequence number of the first call that timed out in an `ended` rank."""
     last: dict[GroupKey, set[int]] = {}
     for entry in (groups.job.ranks[index].collectives[-1] for index in ended):
         if entry.done and not entry.on_gpu:
@@ -115,7 +115,7 @@ def _nobody_waits(groups: Groups) -> NoVerdict:
 def _innocent_explanation(
     groups: Groups, waits: Mapping[int, Wait], overdue: Mapping[int, Wait], stale: set[int]
 ) -> NoVerdict | None:
-    """A way in which a healthy job could have left these waits."""
+    """The doubt to report, if a healthy job could have left these waits in its dumps."""
     job = groups.job
 
     def doubt(why: Doubt, indexes: Iterable[int]) -> NoVerdict:
@@ -134,7 +134,7 @@ def _innocent_explanation(
 
 
 def _went_on(groups: Groups, awaited: Iterable[int], waits: Mapping[int, Wait]) -> bool:
-    """The awaited ranks all kept making calls among themselves after the waits began."""
+    """Whether the awaited ranks all kept making calls among themselves after the waits began."""
     ranks = groups.job.ranks
     began = max(ranks[index].collectives[-1].at for index in waits)
     return all(

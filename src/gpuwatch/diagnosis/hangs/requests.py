@@ -7,14 +7,14 @@ from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.obstacles import Blocker
 
 _HANDING_OUT = ("broadcast", "scatter", "recv", "irecv")
-# No request ever comes by way of these.
+# A process that is blocked on one of these can't be waiting for a request.
 _CLOSED = (Blocker.MUTEX, Blocker.GIL, Blocker.FILE, Blocker.FILE_LOCK, Blocker.DATABASE)
 
 
 def trains(job: JobState) -> bool:
     """Whether the job trains, and so takes no requests.
 
-    A call with no frames counts, as DDP reduces its gradients from C++.
+    A collective with no frames is a sign of training, as DDP reduces its gradients from C++.
     """
     stacks = {entry.frames for rank in job.ranks for entry in rank.collectives[-64:]}
     return any(not stack or frames.shows("runs_backward", stack) for stack in stacks) or any(
@@ -23,7 +23,7 @@ def trains(job: JobState) -> bool:
 
 
 def idle(job: JobState) -> frozenset[int]:
-    """The processes that wait for a request, or for the orders of a rank that does."""
+    """The indexes of the processes that wait for a request, or for a leader to hand one out."""
     live = {index: each for index, each in enumerate(job.processes) if each.death is None}
     resting = {index for index, each in live.items() if _rests(each, job)}
     ranks = live.keys() & range(len(job.ranks))
@@ -36,14 +36,14 @@ def idle(job: JobState) -> frozenset[int]:
 
 
 def is_idle(job: JobState) -> bool:
-    """No part of it has a request in hand."""
+    """Whether every process of the job is waiting for a request."""
     return len(idle(job)) == len(job.live) + len(job.parents) > 0
 
 
 def may_serve(job: JobState, resting: frozenset[int]) -> bool:
-    """Whether the job may be a server that waits for requests in a way that is not known here.
+    """Whether the job may be a server that waits for requests in a way that is not recognised.
 
-    Any program may hold a GPU and wait.
+    A job with no process group may be any program that holds a GPU and waits, so it counts.
     """
     return (job.bare or bool(resting) or any(map(_reads_a_queue, job.live))) and not trains(job)
 
@@ -63,9 +63,7 @@ def _rests(process: RankState, job: JobState) -> bool:
 
 
 def _reads_a_queue(process: RankState) -> bool:
-    """Whether it waits on a queue that can still be filled: its feeder is neither dead nor blocked
-    for good.
-    """
+    """Whether the process waits on a queue whose feeder is neither dead nor blocked for good."""
     links = process.obstacles
     broken = any(link.ended for link in links) or (len(links) > 1 and not links[-1].timed)
     reads = frames.shows("reads_a_queue", frames.on_top(process.frames))
@@ -78,14 +76,14 @@ def _polls_for_requests(rank: RankState) -> bool:
 
 
 def awaits_orders(rank: RankState, job: JobState) -> bool:
-    """It is in a call by which a leader hands out a request."""
+    """Whether the rank is in a call, such as a broadcast, by which a leader hands out requests."""
     ops = [entry.op for entry in heads(rank)] or ([rank.call.op] if rank.call else [])
     ops = ops or counters.ahead_in(rank, job)
     return bool(ops) and rank.state != "stopped" and all(op.startswith(_HANDING_OUT) for op in ops)
 
 
 def could_come_to(process: RankState) -> bool:
-    """Whether a request could be what ends its wait, for all that is known."""
+    """Whether, for all that is known, a request could end the process's wait."""
     return not any(
         link.kind in _CLOSED or (link.kind is Blocker.LOCK and link.holder and not link.presumed)
         for link in chains.own(process)

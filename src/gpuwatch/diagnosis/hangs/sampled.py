@@ -1,4 +1,4 @@
-"""Hangs in a job that was sampled, live or into snapshots, and what its earlier ticks found."""
+"""Finds hangs in a job that was sampled, live or into snapshots, and keeps state between ticks."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -29,10 +29,11 @@ class HangHistory:
     mismatch: HangVerdict | None = None
     alerting: bool = False
     warned: bool = False
-    timed_out: tuple[HangVerdict, set[tuple[int, int]]] | None = None  # with pids and entry ids
+    # The verdict on a timeout, and the pid and entry id of each call that timed out.
+    timed_out: tuple[HangVerdict, set[tuple[int, int]]] | None = None
     habits: Habits = field(default_factory=Habits)
     suspended_at: float = -math.inf
-    waits: Mapping[int, Wait] = field(default_factory=dict)  # those of the last tick
+    waits: Mapping[int, Wait] = field(default_factory=dict)  # the waits at the last tick
 
     def suspend(self, now: float) -> None:
         self.suspended_at = now
@@ -47,7 +48,8 @@ def diagnose_hang(
         history.alerting, history.warned, history.timed_out = False, False, None
         return None
     groups = Groups(job := with_evident_waits(job))
-    # A mismatch that did not hang has spoilt the results, so it stands while the job runs.
+    # A mismatch spoils the results even if it causes no hang, so its verdict is kept for as long as
+    # the job runs.
     history.mismatch = _earlier(history.mismatch, find_mismatch(groups, now))
     if history.mismatch is not None:
         return history.mismatch
@@ -85,16 +87,19 @@ def _verdict(
     seen = {i: w._replace(since=max(w.since, history.suspended_at)) for i, w in found.seen.items()}
     history.waits = {**found.inferred, **seen}
     threshold = history.habits.threshold(job, seen, now, stall_after)
-    # NCCL's watchdog lets a rank live for up to a minute after its timeout, to write a dump.
+    # Calls can be seen past their timeout, because NCCL's watchdog lets the rank live for up to a
+    # minute longer, to write a dump.
     timed = policy.timed(seen).items()
     expired = {i: e for i, e in timed if e.on_gpu and now - e.at > (e.timeout or 0)}
-    # A timeout that is shorter than the threshold leaves no time to wait for that.
+    # If a call has timed out before the threshold has passed, the threshold is cut to half the
+    # timeout, so that there is a verdict before the job ends.
     timeout = min((entry.timeout or 0.0 for entry in expired.values()), default=math.inf)
     clock = Clock(now, min(threshold, timeout / 2), min(stall_after, timeout / 2) / 2)
     if (stall := _find_stall(found._replace(seen=seen), clock, settings)) is None:
         return None
     reason = with_uneven_groups(ends.with_other_hosts(stall.reasons[0], job), job)
-    # It may be a server whose leader takes requests in a way that is not known here.
+    # A job that has resumed from this place before may be a server whose leader takes requests in a
+    # way that is not recognised.
     if history.habits.has_come_back and not requests.trains(job):
         takes_orders = all(requests.awaits_orders(job.ranks[index], job) for index in seen)
         reason = policy.lowered(reason) if takes_orders else reason
@@ -116,8 +121,8 @@ def _find_stall(found: Graph, clock: Clock, settings: HangSettings) -> Stall | N
     job, deadlock = found.groups.job, find_deadlock(found.groups, found.seen)
     if deadlock is not None and deadlock.reasons[0].certainty is Certainty.PROVED:
         return deadlock
-    # An idle server raises nothing anyway, so if its command is muted, any hang that it still shows
-    # is a real one.
+    # Muting a command does not hide the hangs of a job that has been recognised as a server. Its
+    # idle waits raise no alert anyway, so any hang that it still shows is a real one.
     hushed = _is_muted_command(job, settings) and not job.was_idle
     if hushed or _is_at_muted_site(job, found.seen, settings):
         return None
@@ -139,7 +144,10 @@ def _is_still_in(job: JobState, entries: set[tuple[int, int]]) -> bool:
 
 
 def _earlier(known: HangVerdict | None, found: HangVerdict | None) -> HangVerdict | None:
-    """Keeps the mismatch that was found first. A later look may add to it, but not replace it."""
+    """The mismatch that was found first. `found` replaces `known` only if it is the same call.
+
+    In that case the later reading may include more ranks.
+    """
     if known is None or found is None:
         return known or found
     calls = (entry for verdict in (known, found) for entry in verdict.calls.values())
@@ -157,15 +165,16 @@ def may_have_recovered(job: JobState, since: float, now: float, settings: HangSe
     seen = len(fresh) == len(job.live) + len(job.parents) and all(
         activity.is_well_sampled(r, now, settings.stall_after) for r in fresh
     )
-    # The same wait may be about to get another explanation, such as a spinning GPU, which takes
-    # time to find.
+    # A verdict may also lapse while the same wait gets another explanation, such as a spinning GPU.
+    # That takes time to find, so finding no hang counts only after a delay.
     seen &= now - since > 2 * settings.stall_after
     return seen or any(map(has_stirred, fresh)) or is_muted(job, settings)
 
 
 def has_run(job: JobState, since: float, now: float, settings: HangSettings) -> bool:
-    """Whether the job works, or has been watched `since` for long enough that any hang would have
-    shown.
+    """Whether the job is working, is muted, or has been watched for long enough to show any hang.
+
+    `since` is when the watch began.
     """
     recent = now - settings.stall_after
 
@@ -196,7 +205,7 @@ def _is_at_muted_site(job: JobState, waits: Mapping[int, Wait], settings: HangSe
 
 
 def _matches(frames: Iterable[Frame], site: str) -> bool:
-    """`site` is FILE:LINE or FILE:FUNCTION, where FILE is the end of a path."""
+    """Whether any frame is at `site`: FILE:LINE or FILE:FUNCTION, with FILE the end of a path."""
     file, _, within = site.rpartition(":")
     return any(
         within in (str(frame.line), frame.function, "*")

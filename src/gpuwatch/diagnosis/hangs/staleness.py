@@ -1,4 +1,4 @@
-"""Finds the ranks that have moved on since they were read, where readings were taken apart."""
+"""Finds the ranks that have moved on since they were read, if they were read at different times."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -7,14 +7,14 @@ from gpuwatch.diagnosis.hangs.groups import Groups
 from gpuwatch.model.collectives import Collective, GroupKey
 from gpuwatch.model.hangs import Wait
 
-SKEW = 0.5  # seconds, between hosts' clocks
+SKEW = 0.5  # seconds by which hosts' clocks may differ
 _CAN_END_EARLY = ("broadcast", "reduce", "gather", "scatter", "coalesced")
 
 
 def overtaken(groups: Groups, moments: Sequence[Hashable] | None = None) -> set[int]:
-    """The ranks that had yet to reach a collective which another has finished.
+    """The ranks whose readings predate a collective that another rank has finished.
 
-    `moments` has a value for each rank, which is equal for those that were read together.
+    `moments` has a value for each rank, which is equal for ranks that were read together.
     """
     moments = moments or range(len(groups.job.ranks))
     stale: set[Hashable] = set()
@@ -38,9 +38,11 @@ def _all_had_come(groups: Groups, index: int, entry: Collective) -> bool:
 
 
 def _reached(groups: Groups, key: GroupKey, index: int) -> int:
-    """A GPU runs in order, so it has not reached what is queued behind an unfinished call.
+    """The sequence number of the last of the group's collectives that the rank has reached.
 
-    A dump is often written after an error, which leaves calls unfinished that the GPU did pass.
+    A GPU runs calls in order, so it has not reached those queued behind an unfinished call. That is
+    not applied to dumps: they are often written after an error, which leaves calls marked as
+    unfinished that the GPU did pass.
     """
     own = groups.entries[key].get(index, ()) if groups.job.evidence.is_sampled else ()
     held = (e.seq for e in own if e.on_gpu and not (e.done or e.p2p or e.op in _CAN_END_EARLY))
@@ -48,7 +50,8 @@ def _reached(groups: Groups, key: GroupKey, index: int) -> int:
 
 
 def dumped_too_early(groups: Groups, waits: Mapping[int, Wait]) -> set[int]:
-    # Only a GPU can be stuck in a call that its peers have completed.
+    # Only a GPU can be stuck in a call that its peers have completed. So a gloo rank that seems to
+    # be in such a call was just dumped before its peers.
     passed = {
         index
         for index, wait in waits.items()

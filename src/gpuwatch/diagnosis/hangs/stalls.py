@@ -12,7 +12,7 @@ from gpuwatch.model.hangs import Cause, Certainty, Reason, Stall, Wait
 from gpuwatch.model.jobs import JobState, RankState
 from gpuwatch.model.kinds import Kind
 
-_BULK = 10e6  # bytes a second on a port. Management traffic stays far below.
+_BULK = 10e6  # bytes a second on a port that show a transfer; management traffic is far less
 
 
 def find_stall(
@@ -22,7 +22,10 @@ def find_stall(
     clock: Clock,
     stale: Set[int] = frozenset(),
 ) -> Stall | None:
-    """`overdue` are the waits that have lasted too long, and `stale` ranks have since moved on."""
+    """What holds up the `overdue` waits, which are those that have lasted too long.
+
+    `stale` are the ranks that have moved on since they were read, and so are not blamed as absent.
+    """
     if not overdue:
         return None
     job, sampled = groups.job, groups.job.evidence.is_sampled
@@ -103,7 +106,10 @@ def _first_wait(waits: Mapping[int, Wait], on: Set[int]) -> Wait:
 def _have_settled(
     job: JobState, roots: Set[int], overdue: Mapping[int, Wait], clock: Clock
 ) -> bool:
-    """The waits at the ends are old, and are neither idle event loops nor long transfers."""
+    """Whether the `roots`, at which the waits end, have been stuck for long enough to be judged.
+
+    Their waits must be overdue, and be neither idle event loops nor long transfers.
+    """
     if not roots <= overdue.keys():
         return False
     ranks, calls = [job.ranks[i] for i in roots], [overdue[i].call for i in roots]
@@ -136,8 +142,12 @@ def _held_back(
 def _all_present(
     job: JobState, roots: Mapping[int, Wait], waits: Mapping[int, Wait], first: Wait, clock: Clock
 ) -> Reason | None:
-    """Every wait ends at a rank that is itself waiting, though for nobody in view."""
-    # On a GPU, ranks that have all come may be connecting, or be behind a long kernel.
+    """The reason for a stall in which every wait ends at a rank that is itself in a call.
+
+    Those ranks, the `roots`, wait for no rank that is in view.
+    """
+    # On a GPU, a call that every rank has made may still be connecting, or be queued behind a long
+    # kernel, so the wait could be work.
     on_gpu = any(_may_be_on_gpu(job.ranks[i], wait, clock) for i, wait in roots.items())
     carrying = [job.ranks[i] for i in roots if (job.ranks[i].traffic or 0) > _BULK]
     if carrying and job.spans_hosts and not first.is_starting:
@@ -152,7 +162,7 @@ def _all_present(
             reason = Reason(Kind.HANG, Cause.MISSING_ELSEWHERE, wait=wait)
             return reason.unless_work(on_gpu and not started)
         if (job.spawning_at or clock.window) > clock.window:
-            return None  # the missing ranks are here, but have yet to become ranks
+            return None  # mp.spawn is still starting the missing ranks on this host
         return Reason(Kind.STARTUP_HANG, Cause.MISSING_ELSEWHERE, wait=wait).unless_work(on_gpu)
     if joining := {index for index, wait in waits.items() if wait.is_starting}:
         sides = sorted((joining, waits.keys() - joining), key=len)
@@ -162,7 +172,7 @@ def _all_present(
         return Reason(Kind.STARTUP_HANG, cause, odd, waits[min(joining)]).unless_work(on_gpu)
     if odd := _odd_call(job, waits):
         kind, cause = Kind.COLLECTIVE_MISMATCH, Cause.DIFFERENT_CALL_ON_STACK
-        # A GPU's host runs ahead, so the ranks need not be at the same call.
+        # A rank's code runs ahead of its GPU, so on a GPU different calls prove no mismatch.
         return Reason(kind, cause, odd, first, Certainty.PROVED).unless_work(on_gpu)
     if crossed := _crossed_calls(job, waits):
         return crossed.unless_work(on_gpu)
@@ -176,7 +186,10 @@ def _all_present(
 
 
 def _crossed_calls(job: JobState, waits: Mapping[int, Wait]) -> Reason | None:
-    """A collective lacks ranks that are in transfers whose peers are not known, and all wait."""
+    """A deadlock in which some ranks wait in a collective, and all the rest in transfers.
+
+    No cycle shows this in the wait-for graph, as the peers of the transfers are not known.
+    """
     meeting = [index for index, wait in waits.items() if wait.incomplete and not wait.is_transfer]
     sending = [index for index, wait in waits.items() if wait.is_transfer]
     if not meeting or not sending or len(meeting) + len(sending) != job.world_size:
@@ -192,12 +205,15 @@ def _may_be_on_gpu(rank: RankState, wait: Wait, clock: Clock) -> bool:
         return wait.entry.on_gpu
     since, certainty = activity.held_by_gpu(rank)
     if certainty is Certainty.SUSPECTED and since <= clock.window:
-        return False  # its readings show that it only spins
+        return False  # the GPU's readings show that it only spins
     return rank.on_gpu and (not wait.is_starting or bool(wait.call and wait.call.connecting))
 
 
 def _odd_call(job: JobState, waits: Mapping[int, Wait]) -> list[RankState]:
-    """With no recorder, the names of the calls on the stacks can still show a mismatch."""
+    """The ranks whose stacks show a different call from that of the majority.
+
+    This can show a mismatch where there is no recorder.
+    """
     ops = {i: wait.call.op for i, wait in waits.items() if wait.call and not wait.exact}
     if len(ops) != len(job.ranks) or {"wait", "ucxx"} & set(ops.values()):
         return []

@@ -1,4 +1,4 @@
-"""A job in which no rank is held in a call. Whoever started it, or a client, waits all the same."""
+"""Finds hangs in which no rank is held in a call, but a user or a client is kept waiting."""
 
 from gpuwatch.diagnosis.hangs import activity, chains, counters, ends, graph, policy, requests
 from gpuwatch.diagnosis.hangs.activity import OWN_WAKEUPS, Clock
@@ -10,7 +10,7 @@ from gpuwatch.model.jobs import EXIT_HOOK, JobState, RankState
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.obstacles import Blocker
 
-_LONGEST_PAUSE = 18  # a single sleep of up to so many times the threshold is only a pause
+_LONGEST_PAUSE = 18  # a single sleep of up to this many times the threshold is only a pause
 _PROMPTS = (Blocker.TERMINAL, Blocker.DEBUGGER)
 
 
@@ -24,8 +24,8 @@ def find_standstill(found: Graph, clock: Clock) -> Stall | None:
     reason = ends.judge(last, wait, clock)
     if reason is None or reason.cause is Cause.WORKING:
         return None
-    # A shell's CPU and I/O counters include all that it has started, also programs that are not in
-    # the graph.
+    # A shell's CPU and I/O counters include all that it has started, even programs that are not in
+    # the graph. So if a waiting shell is busy, some part of the job is working.
     shells = (job.processes[i] for i, each in found.inferred.items() if each.via is Via.CHILD)
     if reason.cause is Cause.BLOCKED and any(activity.busy(each, clock.window) for each in shells):
         return None
@@ -42,16 +42,15 @@ def find_standstill(found: Graph, clock: Clock) -> Stall | None:
     reason = _placed(reason._replace(others=others), found)
     if not evident and (not awaited or _may_be_meant(culprit)):
         reason = policy.lowered(reason)
-    # A server's clients give up long before a person at a terminal or a notebook does.
+    # A single sleep is excused only outside a server, as a server's clients give up long before a
+    # person at a terminal or a notebook does.
     if awaited and not (evident or job.parents) and _pauses(culprit, since, clock):
         reason = reason.at_most(Certainty.IS_WORK)
     return Stall([reason.at_most(wait.certainty) if wait and not evident else reason], since)
 
 
 def _has_a_reason(process: RankState) -> bool:
-    """Whether its standstill is explained: it waits for its user, or is in a call that has not
-    lasted long enough to judge.
-    """
+    """Whether the process waits for its user, or is in a call that is too recent to judge."""
     prompts = any(link.kind in _PROMPTS and not link.writing for link in chains.own(process))
     in_call = process.call is not None and process.call.kind != "teardown"
     return prompts or process.awaits_input or in_call
@@ -73,7 +72,7 @@ def _may_be_meant(process: RankState) -> bool:
 
 
 def _counts(reason: Reason, found: Graph, *, awaited: bool) -> bool:
-    """Whether to report a standstill whose end shows no fault in itself."""
+    """Whether to report a standstill whose culprit shows no fault in itself."""
     job, culprit = found.groups.job, reason.ranks[0]
     if reason.certainty is Certainty.IS_WORK or any(map(ends.works_elsewhere, reason.ranks)):
         return False
@@ -90,11 +89,13 @@ def _counts(reason: Reason, found: Graph, *, awaited: bool) -> bool:
 def _since(reason: Reason, found: Graph, clock: Clock, *, watched: bool) -> float:
     """When the standstill began.
 
-    For the time before the watch, all that is known is that no collective was made.
+    If it may have begun before sampling did, it is dated from the last collective, as nothing else
+    is known of that time. With `watched`, only the time that was sampled counts.
     """
     job, times = found.groups.job, [ends.quiet_since(reason, clock)]
     times += (wait.since for wait in found.inferred.values())
-    # It may have been waiting for a process that has only now finished its work.
+    # The culprit may have been waiting for a process that is idle now, but has only just finished
+    # its work.
     if not ends.shows_a_fault(reason):
         times += (activity.unworked_since(job.processes[i], clock.threshold) for i in found.idle)
     times += (at for rank in job.live for at in rank.completed_at.values())
@@ -107,7 +108,7 @@ def _since(reason: Reason, found: Graph, clock: Clock, *, watched: bool) -> floa
 
 
 def _placed(reason: Reason, found: Graph) -> Reason:
-    """The kind of the hang, and what the ranks' present lines add to its cause."""
+    """The reason, with its kind, cause and culprits refined by where the ranks now wait."""
     job, ranks, via = found.groups.job, reason.ranks, reason.wait and reason.wait.via
     if via is Via.GPU and ranks[0].pid in {rank.pid for rank in counters.behind(job)}:
         return reason._replace(cause=Cause.BEHIND_IN_NCCL)
@@ -131,14 +132,14 @@ def _placed(reason: Reason, found: Graph) -> Reason:
 
 
 def _pauses(process: RankState, since: float, clock: Clock) -> bool:
-    """It is in a single sleep, and the whole standstill will be short when that ends."""
+    """Whether the process is in a single sleep that will end while the standstill is short."""
     left = next((link.ends_in for link in chains.firm(process)[-1:]), None)
     once = (activity.still_since(process, OWN_WAKEUPS) or 0.0) <= clock.window
     return left is not None and once and clock.now - since + left < _LONGEST_PAUSE * clock.threshold
 
 
 def out_of_time(job: JobState, limit: float, now: float) -> HangVerdict:
-    """A trial that has reached its time limit with no other verdict."""
+    """The verdict on a trial that has reached its time limit with no other verdict."""
     working = any(activity.working(rank, now - 5) for rank in job.live)
     kind = Kind.SLOW_RANK if working else Kind.HANG
     last = sorted(graph.build(Groups(job), now).last()) if job.solo else []

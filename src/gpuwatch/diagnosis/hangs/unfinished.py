@@ -1,4 +1,4 @@
-"""Calls that a recorder shows as finished, and that can't have been."""
+"""Corrects the calls that a recorder shows as finished although they can't have finished."""
 
 import math
 from collections.abc import Mapping
@@ -33,7 +33,8 @@ def with_evident_waits(job: JobState) -> JobState:
         if rank.call is not None and (here or rank.call.op == "wait"):
             waited.append(launched[-1])
         ids = {entry.id for entry in waited}
-        # There is no watchdog either, so only a host that is inside the call can time out.
+        # Blocking-wait mode has no watchdog, so a call can time out only while the rank's code is
+        # inside it.
         timeout = launched[-1].timeout if rank.call else None
         entries = (
             replace(e, done=False, timeout=timeout) if e.on_gpu and e.id in ids else e
@@ -45,8 +46,9 @@ def with_evident_waits(job: JobState) -> JobState:
 
 
 def reopened(job: JobState, timed_out: Mapping[GroupKey, int]) -> JobState:
-    """Marks each group's first timed-out call as unfinished, as gloo retires it as if it had
-    finished.
+    """Marks each group's calls as unfinished, from the first one that timed out.
+
+    gloo records a call that timed out as if it had finished.
     """
 
     def reopen(entry: Collective) -> Collective:

@@ -23,11 +23,12 @@ from gpuwatch.model.streams import Launch
 SETTLED = 1.0  # seconds. Ranks are read one after another, so a younger wait proves nothing.
 
 
-_Meetings = dict[tuple[GroupKey, int], Wait]  # what is the same for all who wait in one collective
+# By group and sequence number, the part of a wait that is shared by all ranks in that collective.
+_Meetings = dict[tuple[GroupKey, int], Wait]
 
 
 def find_waits(groups: Groups, now: float, *, wakeups: int = 0) -> dict[int, Wait]:
-    """Each rank that has been waiting for SETTLED seconds or more."""
+    """The wait of each rank that has been waiting for about SETTLED seconds or more, by index."""
     ranks = groups.job.ranks
     waits = {}
     meetings: _Meetings = {}
@@ -38,21 +39,22 @@ def find_waits(groups: Groups, now: float, *, wakeups: int = 0) -> dict[int, Wai
             if wait is not None and now - wait.since >= SETTLED * 0.9:
                 waits[index] = wait
     free = frozenset(range(len(ranks))).difference(waits)
-    # A rank that ended normally is not what an unknown wait is for while others still run.
+    # A wait whose peers are unknown is taken to be for the ranks that are not waiting. Ranks that
+    # have ended count among those only if none of the others is alive.
     free = frozenset(i for i in free if ranks[i].death is None) or free
     return {index: wait if wait.exact else wait._replace(on=free) for index, wait in waits.items()}
 
 
 def heads(rank: RankState) -> list[Collective]:
-    """The unfinished calls that the rank may be waiting in.
+    """The unfinished calls that the rank may be waiting in: those at the front of its queues.
 
-    An NCCL rank enqueues many more beyond these.
+    With NCCL, a rank may have enqueued many more calls behind these.
     """
     return [*_host_heads(rank), *(launch.entry for launch in streams.fronts(streams.queue(rank)))]
 
 
 def _host_heads(rank: RankState) -> list[Collective]:
-    """The oldest unfinished collective in each of gloo's queues, which are one to a group."""
+    """The rank's oldest unfinished gloo collective in each group, as each has its own queue."""
     oldest: dict[str, Collective] = {}
     for entry in rank.collectives:
         if not (entry.done or entry.on_gpu or entry.p2p):
@@ -82,18 +84,19 @@ def _recorded(groups: Groups, index: int, now: float, meetings: _Meetings) -> Wa
         if not launch.passed or wait.on or wait.remote:
             waits.append(wait._replace(launch=launch))
         if launch.blocking and wait.incomplete:
-            break  # whatever else it has in flight, it can't go on until they come
+            break  # the rank can't go on until the missing ranks come, whatever else is in flight
     if len(waits) < 2:
         return waits[0] if waits else None
-    # A synchronous call blocks on the newest; with several in flight any may be the one.
+    # A synchronous call blocks on the newest entry, but with several in flight any may be the one
+    # that holds the rank. So the rank is taken to wait for the peers of them all.
     first = max(waits, key=lambda wait: (bool(wait.on), -wait.since))
     return first._replace(on=frozenset().union(*(wait.on for wait in waits)) - {index})
 
 
 def _host_transfer(groups: Groups, index: int, now: float) -> Wait | None:
-    """The gloo send or receive that it waits in.
+    """The rank's wait in a gloo send or receive, if the recorder shows one.
 
-    From torch 2.16 on, gloo records a transfer, and retires it once it has been waited for.
+    From torch 2.16 on, gloo records a transfer, and marks it done once it has been waited for.
     """
     rank = groups.job.ranks[index]
     if not any(entry.p2p for entry in rank.collectives if not entry.done):
@@ -120,7 +123,7 @@ def _host_transfer(groups: Groups, index: int, now: float) -> Wait | None:
 def _waiting_since(
     rank: RankState, head: Collective, now: float, *, passed: bool = False
 ) -> float | None:
-    """None if a rank with work in flight is doing other things."""
+    """When the rank began to wait for `head`, or None if it is doing other things meanwhile."""
     if head.on_gpu:
         moved_on = activity.last_collective(rank) if passed else None
         since = max([moved_on or head.at, *rank.completed_at.values()])
@@ -130,16 +133,17 @@ def _waiting_since(
         lately = max(since, now - 3)
         if len({sample.place for sample in activity.window(rank, lately)}) > 1:
             return None
-        # An NCCL waiter spins, so there its CPU use says nothing.
+        # A rank that waits for NCCL spins, so its CPU use is no sign of other work.
         if not (head.on_gpu or activity.sleeps_in_backward(rank)) and activity.busy(rank, lately):
             return None
-    if len({sample.place for sample in rank.activity}) > 1:  # it did other things at first
+    # The rank moved on before it began to wait.
+    if len({sample.place for sample in rank.activity}) > 1:
         since = max(since, activity.still_since(rank) or since)
     return since
 
 
 def _may_await(rank: RankState, launch: Launch, lately: float) -> bool:
-    """Whether the host can be waiting for an asynchronous launch, and is not held elsewhere."""
+    """Whether the rank can be waiting for an asynchronous launch, and is not held elsewhere."""
     if rank.call is not None:
         return rank.call.op == "wait" or (rank.call.kind == "teardown" and not launch.passed)
     if rank.awaits_gpu is not False or not rank.activity:
@@ -202,12 +206,16 @@ def _point_to_point(groups: Groups, index: int, launch: Launch, since: float) ->
 
 
 def _from_stack(groups: Groups, index: int, wakeups: int) -> Wait | None:
-    """Waits that the recorder does not show: gloo's send and recv, set-up, other libraries."""
+    """The wait that the rank's stack shows, for calls that the recorder leaves out.
+
+    Those are gloo's send and recv, set-up, and the calls of other libraries.
+    """
     rank = groups.job.ranks[index]
     if (call := rank.call) is None or call.kind == "teardown":
         return None
-    # NCCL polls while it sets up a communicator, which leaves no entry. Had the call returned,
-    # there would be one, so there its wakeups can be ignored.
+    # Wakeups usually mean that the rank is looping, but some calls poll while they wait. NCCL does
+    # so while it sets up a communicator, which leaves no entry. Had a recorded call returned there
+    # would be an entry, so in such a call the wakeups can be ignored.
     polls = (
         call.kind == "rendezvous" or not call.certain or (call.recorded and rank.recorder == "on")
     )
@@ -229,7 +237,7 @@ def _from_stack(groups: Groups, index: int, wakeups: int) -> Wait | None:
 
 
 def _setting_up(groups: Groups, index: int, call: Call, since: float) -> Wait:
-    """The wait of a group's first call.
+    """The wait of a rank that is in its first call on a group.
 
     That call makes the communicator, so every member has to be in such a call too.
     """

@@ -9,10 +9,10 @@ _LOCKS = (Blocker.FILE_LOCK, Blocker.LOCK_FILE, Blocker.LOCK)
 
 
 def wait_of(job: JobState, rank: RankState) -> Wait | None:
-    """The wait for another rank that holds a lock or a named pipe.
+    """The rank's wait for another rank that holds a lock or a named pipe, if there is one.
 
-    Other waits prove no holder: forked ranks all have both ends of a nameless pipe, and any thread
-    may answer on a socket.
+    Other obstacles do not prove which rank is awaited: forked ranks all have both ends of an
+    unnamed pipe, and any thread may answer on a socket.
     """
     end, since = next(reversed(chains.firm(rank)), None), activity.still_since(rank)
     if end is None or end.holder is None or since is None or job.solo:

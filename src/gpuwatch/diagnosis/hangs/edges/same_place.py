@@ -1,4 +1,4 @@
-"""Most ranks stand at one place, as they do in a call of a library that can't be seen into."""
+"""Most ranks stand at one place, perhaps in an unknown library's collective, and await the rest."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,12 +16,13 @@ def waits(job: JobState, free: Mapping[int, RankState]) -> Iterator[tuple[int, W
     odd = frozenset(
         i for i, r in free.items() if i not in most and not r.role and (r.thrown or not r.call)
     )
-    # A quick loop can be caught in the same short sleep at every sample, but then it keeps waking.
+    # One of the odd ranks may be in a quick loop, and be caught in the same short sleep at every
+    # sample. It then keeps waking, so the wait is timed from when those ranks stopped waking.
     woke = (activity.still_since(free[index], activity.OWN_WAKEUPS) or 0.0 for index in odd)
     since = max(woke, default=0.0)
     for index, rank in most.items():
-        # With a recorder, a wait in a collective would have an entry. Only direct NCCL calls leave
-        # none, and those spin.
+        # With the recorder on, a wait in a collective would have an entry. Only direct NCCL calls
+        # leave none, and those spin, so such a rank counts only if it is using the CPU.
         if rank.activity and (
             rank.recorder != "on" or activity.busy(rank, rank.activity[-1].at - 3)
         ):
