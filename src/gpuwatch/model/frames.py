@@ -57,7 +57,7 @@ class _Table(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Duty(NamedTuple):
-    """The loop that a thread is in, and whether it waits there for its next piece of work."""
+    """The work loop that a thread is in, and whether it is waiting for its next piece of work."""
 
     loop: Loop
     resting: bool
@@ -113,9 +113,10 @@ def phase_guessed(frames: Iterable[Frame]) -> Phase | None:
 
 
 def on_top(frames: Iterable[Frame]) -> Iterator[Frame]:
-    """The frames that are further in than the user's innermost.
+    """The frames that are deeper in the stack than the user's innermost frame.
 
-    A framework's loop that is further out is running the user's code, and so is not waiting.
+    Only these show what the thread waits for. A framework's loop that is further out is running the
+    user's code, and so is not waiting.
     """
     return itertools.takewhile(lambda frame: not is_user_frame(frame), frames)
 
@@ -155,5 +156,5 @@ def waits_for_requests(frames: Sequence[Frame]) -> bool:
 
 
 def awaited_loops(frames: Iterable[Frame]) -> frozenset[Loop]:
-    """The loops for whose result the thread may be waiting."""
+    """The work loops, such as a pool's workers, for whose results the thread may be waiting."""
     return frozenset[Loop]().union(*(_read(f.file, f.function).awaits for f in on_top(frames)))
