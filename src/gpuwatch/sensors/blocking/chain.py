@@ -45,9 +45,10 @@ _WAYS: tuple[Callable[[Thread, Syscall], Step | None], ...] = (
 def follow(
     thread: Thread, ranks: Collection[int], spin_of: Callable[[Thread], Obstacle | None]
 ) -> Iterator[Obstacle]:
-    """The chain of waits from a thread.
+    """The chain of waits that starts at a thread.
 
-    It stops at another of the `ranks`, whose own wait is known, and at another user's process.
+    It stops at another of the pids in `ranks`, as that rank's wait is read separately, and at
+    another user's process.
     """
     origin, seen, own = thread.process.pid, set[int](), True
     while len(seen) < _LONGEST:
@@ -74,7 +75,7 @@ def follow(
 
 
 def next_step(thread: Thread) -> Step | None:
-    """None if it runs, or if what it waits for can't be read."""
+    """What the thread is blocked on. None if it is running, or its system call can't be read."""
     try:
         call = thread.syscall()
     except OSError:
@@ -90,7 +91,11 @@ def next_step(thread: Thread) -> Step | None:
 
 
 def _completed(thread: Thread, step: Step, seen: Collection[int]) -> Step:
-    """Where a wait names no holder, the process's other threads show who could end it."""
+    """The step, with what the process's other threads add to it.
+
+    Where a wait names no holder, those threads show who could end it. They also show whether the
+    process is a server that waits for requests.
+    """
     link, holder = step.obstacle, step.holder
     known = holder is not None or link.holder_gone or link.ended or link.for_requests
     if link.kind in _OWNERLESS and not known:
@@ -125,8 +130,9 @@ def _completed(thread: Thread, step: Step, seen: Collection[int]) -> Step:
 
 
 def _likeliest_holder(thread: Thread, obstacle: Obstacle, seen: Collection[int]) -> Thread | None:
-    """A guess at who should end the wait: of the threads that run the job's own code, the one whose
-    wait says the most.
+    """A guess at the thread that should end a wait which names no holder.
+
+    Of the threads that run the job's own code, it is the one whose own wait explains the most.
     """
     process = thread.process
     if thread.python and thread.python.holds_gil:

@@ -26,7 +26,7 @@ def wait_for_child(thread: Thread, call: procfs.Syscall) -> Step | None:
 
 
 def _own_pid(child: int, parent: Process) -> int | None:
-    """As its parent knows it, which differs inside a container."""
+    """The child's pid as its parent sees it, which inside a container is not the host's."""
     with contextlib.suppress(OSError, IndexError):
         depth = len(procfs.fields(f"/proc/{parent.pid}/status")["NSpid"].split())
         return int(procfs.fields(f"/proc/{child}/status")["NSpid"].split()[depth - 1])

@@ -1,4 +1,7 @@
-"""Waits for an SQLite file. SQLite polls for its lock in native code, so no loop can be read."""
+"""Waits for a locked SQLite file.
+
+SQLite polls for its lock in native code, so there is no Python loop for polling.py to read.
+"""
 
 import os
 
@@ -10,7 +13,7 @@ from gpuwatch.system import descriptors
 from gpuwatch.system.procfs import Syscall
 
 _LOCKED_BYTES = range(1 << 30, (1 << 30) + 512)
-_WRITERS_BYTE = 120  # of the index of a write-ahead log
+_WRITERS_BYTE = 120  # the byte that a writer locks in the index of a write-ahead log
 
 
 def wait_for_database(thread: Thread, call: Syscall) -> Step | None:

@@ -14,7 +14,7 @@ from gpuwatch.sensors.cpython import exceptions, source, tasks
 from gpuwatch.sensors.cpython.instances import attributes, fields, is_exception
 from gpuwatch.sensors.cpython.interpreter import PyFrame
 
-# For each method that waits, those that end the wait.
+# For each method that blocks, a pattern for the methods that would wake it.
 _WAKERS = {
     "get": "put|put_nowait",
     "put": "get|get_nowait",
@@ -28,8 +28,9 @@ _Death = tuple[str, Thrown, Sequence[Frame]]  # "thread" or "task", its exceptio
 
 
 def feeder(thread: Thread, waiting: Sequence[PyFrame], call: str | None) -> Ended | None:
-    """The last thread or task to die whose code would have ended a wait in `call`, such as
-    "Queue.get".
+    """The last thread or task to have died whose code would have ended the wait.
+
+    `call` is the method that waits, such as "Queue.get".
     """
     wakes = re.compile(rf"\.({_WAKERS.get((call or '').rpartition('.')[2], _ANY_WAKER)})\(")
     output = thread.process.host.output()
@@ -41,9 +42,10 @@ def feeder(thread: Thread, waiting: Sequence[PyFrame], call: str | None) -> Ende
 
 
 def _in_variables(thread: Thread, waiting: Sequence[PyFrame]) -> Iterator[_Death]:
-    """Deaths that the frames' variables show.
+    """The failed tasks and futures that the variables of the `waiting` frames lead to.
 
-    A task or a future does not print its exception while something refers to it.
+    The job's output does not show these, as a task or a future does not print its exception while
+    something refers to it.
     """
     if (python := thread.process.interpreter) is None:
         return
@@ -63,7 +65,8 @@ def _in_variables(thread: Thread, waiting: Sequence[PyFrame]) -> Iterator[_Death
 def _in_output(text: str) -> list[_Death]:
     if not (start := re.search("Exception in thread|Task exception was never retrieved", text)):
         return []
-    # The readers' patterns take a while to compile, and a healthy job never needs them.
+    # Imported here because the log readers' patterns take a while to compile, and a healthy job
+    # never needs them.
     from gpuwatch.formats.logs.reader import read_text
 
     text = text[text.rfind("\n", 0, start.start()) + 1 :]
@@ -79,9 +82,10 @@ def _in_output(text: str) -> list[_Death]:
 
 
 def child(thread: Thread) -> Ended | None:
-    """A child that has failed.
+    """A child of the thread's process that has failed, if there is one.
 
-    Until it is reaped it is a zombie, and afterwards its Process object has the exit status.
+    A child that has not been reaped is found as a zombie. Afterwards, its multiprocessing Process
+    object has the exit status.
     """
     process, host = thread.process, thread.process.host
     children = (host.stats[pid] for pid in host.children(process.pid))

@@ -1,4 +1,4 @@
-"""An event loop that waits: the `await` at which its work stands, and what that is for."""
+"""Waits in an event loop: the `await` at which its task is suspended, and what that awaits."""
 
 from msgspec.structs import replace
 
@@ -20,12 +20,12 @@ def wait_in_event_loop(thread: Thread, call: Syscall) -> Step | None:
     if python is None or loop is None or not tasks.is_polling(loop.frames):
         return None
     polled = wait_on_file(thread, call)
-    # The loop wakes itself through a socket that has no name.
+    # A socket with no name is ignored, as the loop uses one to wake itself.
     outside = polled if polled and polled.obstacle.target else None
     request = tasks.of_oldest_request(python, loop)
     stack = [each.frame for each in tasks.frames_of(request)]
     if in_a_handler(stack):
-        outside = None  # the loop's sockets are those of all the server's clients
+        outside = None  # the loop polls every client's socket, so none explains this handler
     elif not shows("runs_a_cell", stack):
         request = []
     if not (chain := request or tasks.of_main_task(python, loop)):

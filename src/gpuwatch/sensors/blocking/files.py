@@ -46,7 +46,7 @@ def _as_int(word: int) -> int:
 
 
 def lock_holder(process: Process, path: str, inode: int) -> Thread | None:
-    """Who holds the file's lock.
+    """The main thread of the process that holds the file's lock.
 
     The pid in /proc/locks is not enough, as a lock lives on in that process's children, and inode
     numbers repeat across mounts.
@@ -55,7 +55,8 @@ def lock_holder(process: Process, path: str, inode: int) -> Thread | None:
         return None
     pids = dict.fromkeys([*takers, *process.host.nearest_first(process.pid), process.pid])
     named = (each for each in descriptors.openers(path, pids) if "\nlock:" in each.info())
-    # A container has the file under another path, and another user's descriptors may be hidden.
+    # The pid in /proc/locks is the fallback, as a container has the file under another path, and
+    # another user's descriptors may be hidden.
     return process.host.first_of(each.pid for each in named) or process.host.first_of(takers)
 
 
@@ -93,7 +94,8 @@ def _on_socket(process: Process, inode: int, *, writing: bool, timed: bool) -> S
     if (own := next((each for each in table if each.inode == inode), None)) is None:
         return Step(Obstacle(Blocker.SOCKET, writing=writing, timed=timed))
     ports = {each.local.port for each in table if each.state == sockets.LISTENING}
-    if not own.remote.port or (own.local.port in ports and not writing):  # or a client's connection
+    # The socket is listening, or is a client's connection that the process is reading from.
+    if not own.remote.port or (own.local.port in ports and not writing):
         link = Obstacle(Blocker.SOCKET, str(own.local), stage="listening", timed=timed)
         return Step(replace(link, for_requests=True))
     other = next((s for s in table if (s.local, s.remote) == (own.remote, own.local)), None)
@@ -128,24 +130,29 @@ def _on_path(process: Process, call: Syscall) -> Step | None:
 
 
 def _among_several(process: Process, call: Syscall) -> Step | None:
-    """poll, select and epoll. A thread that listens for clients is waiting for those."""
+    """The wait of a thread that watches several descriptors, in poll, select or epoll.
+
+    If one of them is a listening socket, the thread is taken to be waiting for clients.
+    """
     if call.name not in ("poll", "ppoll", "select", "pselect", "epoll_wait", "epoll_pwait"):
         return None
     watched, timeout = list(_watched(process, call)), _timeout(process, call)
     steps = []
-    # A server opens its listening socket before any connection.
+    # The lowest descriptors are examined, as a server opens its listening socket before any
+    # connection.
     for fd, writing in sorted(watched)[:_MOST_WATCHED]:
         opened = descriptors.descriptor(process.pid, fd)
         timed = timeout is not None and (timeout < _SOON or not opened.link.startswith("socket:"))
         step = _on_descriptor(process, opened, writing=writing, timed=timed)
-        # An event loop wakes itself through a socket that has no name.
+        # A socket with no name counts only if it is alone, as event loops use one to wake
+        # themselves.
         if step and (step.obstacle.target or len(watched) == 1):
             steps.append(step)
     return max(steps, key=lambda step: step.obstacle.stage == "listening", default=None)
 
 
 def _watched(process: Process, call: Syscall) -> Iterator[tuple[int, bool]]:
-    """Each descriptor, and whether the call waits to write to it."""
+    """Each descriptor that the call watches, and whether it waits to write to that descriptor."""
     first, second, third, *_ = call.arguments
     if call.name in ("poll", "ppoll"):
         for fd, events in struct.iter_unpack("<ih2x", process.read(first, 8 * min(second, 64))):

@@ -10,9 +10,11 @@ from gpuwatch.sensors.blocking.subjects import Step, Thread
 from gpuwatch.sensors.cpython.instances import is_true
 from gpuwatch.system.procfs import Syscall
 
-_PRIVATE = 128  # in a futex's operation: no other process can wake it
+_PRIVATE = 128  # FUTEX_PRIVATE_FLAG: no other process can wake the futex
 _CONTENDED = 2  # a glibc mutex's first word, once a thread waits for it
-_MUTEX_FLAGS = 0x303  # its type and elision. Robust and shared ones are laid out otherwise.
+# The flags for a glibc mutex's type and for lock elision. Any other flag marks a robust or shared
+# mutex, whose layout is different.
+_MUTEX_FLAGS = 0x303
 _SIGNALLING = ("/threading.py", "/queue.py", "/futures/_base.py", "/multiprocessing/")
 _MOST_THREADS = 256
 
@@ -52,7 +54,7 @@ def wants_gil(thread: Thread, call: Syscall | None) -> bool:
 
 
 def _joined(thread: Thread) -> Thread | None:
-    """The thread that it joins, by name or because Python is exiting."""
+    """The thread that this one waits for, in `Thread.join` or because Python is exiting."""
     python = thread.process.interpreter
     if joining := thread.frame_in("/threading.py", "join"):
         tid = thread.process.tids.get(
@@ -68,7 +70,7 @@ def _joined(thread: Thread) -> Thread | None:
 
 
 def _signal(thread: Thread) -> str | None:
-    """The standard library's call, such as Event.wait, in which it waits for another thread."""
+    """The standard library's method, such as Event.wait, in which the thread awaits another."""
     outermost = None
     for frame in thread.py_frames:
         if not is_stdlib(frame.code.file) or frame.code.name in ("run", "_run", "_bootstrap"):
@@ -79,7 +81,7 @@ def _signal(thread: Thread) -> str | None:
 
 
 def _cannot_wake(call: Syscall | None) -> bool:
-    """Whether neither a timeout nor another process can end the wait."""
+    """Whether the call is a futex wait that neither a timeout nor another process can end."""
     if call is None or call.name != "futex":
         return False
     return bool(call.arguments[1] & _PRIVATE) and not call.arguments[3]

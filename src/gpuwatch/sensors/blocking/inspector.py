@@ -27,7 +27,8 @@ from gpuwatch.system import procfs
 from gpuwatch.system.deadlines import Guard
 from gpuwatch.system.memory import UnreadableError
 
-_AGAIN_AFTER = 0.2, 5.0  # seconds: soon at first, then ever less often while nothing changes
+# The least and the most seconds between looks at a rank. The pause grows while nothing changes.
+_AGAIN_AFTER = 0.2, 5.0
 _OPTIMIZER = re.compile("Optim|Adam|SGD|RMSprop|Ada[a-z]|Lion|Lamb|LAMB|Muon|LBFGS")
 _WORKING = 0.03  # of one core
 
@@ -52,7 +53,11 @@ class Inspector:
     def annotate(
         self, job: JobState, wanted: Collection[int], output: Callable[[], str]
     ) -> JobState:
-        """Looks at the `wanted` pids that are due. A rank keeps what was last found."""
+        """The job, with the obstacles and exception of each quiet process added.
+
+        Those of the `wanted` pids that are due are inspected afresh. The other processes keep what
+        was last found.
+        """
         reads: dict[int, Callable[[], None]] = {}
         live = [*job.live, *job.parents]
         pids = () if job.solo else [rank.pid for rank in live]
@@ -91,14 +96,15 @@ class _Looks:
         self._modules: fsdp.Modules = {}
         self._spins: dict[int, SpinWatch] = defaultdict(SpinWatch)  # by thread
         self._settled, self._has_optimizer = Unchanged(), False
-        self._cpu: dict[int, tuple[float, float]] = {}  # by pid: when it was read, and seconds
+        self._cpu: dict[int, tuple[float, float]] = {}  # by pid: the time read, and CPU seconds
         self._worked_at: dict[int, float] = {}
         self._served_at: float | None = None
 
     def is_due(self, rank: RankState) -> bool:
         pause = min(max((self._at - self._settled.since) / 2, _AGAIN_AFTER[0]), _AGAIN_AFTER[1])
         spins = any(link.kind is Blocker.SPIN for link in self._obstacles)
-        pause = min(pause, 1.0) if spins else pause  # the verdict waits for the spin's age
+        # A spinning rank is read at least once a second, as the verdict depends on the spin's age.
+        pause = min(pause, 1.0) if spins else pause
         return time.monotonic() > self._at + pause or _place_of(rank) != self._place
 
     def add_to(self, rank: RankState) -> RankState:
@@ -115,7 +121,10 @@ class _Looks:
         )
 
     def take(self, hosts: Callable[[], Host], rank: RankState, ranks: Collection[int]) -> None:
-        """A read that fails leaves nothing, so that the verdict rests on the other evidence."""
+        """Inspects the rank, and stores what it is blocked on and the exception that it has.
+
+        If a read fails, no obstacles are kept, so that the verdict rests on the other evidence.
+        """
         obstacles, thrown, now = [], None, time.monotonic()
         if moved := _place_of(rank) != self._place:
             self._obstacles, self._spins = (), defaultdict(SpinWatch)
@@ -124,18 +133,20 @@ class _Looks:
             lead = Thread(process, (rank.threads[0].tid if rank.threads else None) or rank.pid)
             with contextlib.suppress(UnreadableError):
                 thrown = _thrown(lead, rank)
-            # At every look, as the first may come before the rank has settled in its call.
+            # FSDP's modules are read at every look, as the first may come before the rank has
+            # settled in its call.
             if process.target:
                 self._modules |= fsdp.modules_of(process.target, rank.collectives, lead.py_frames)
             if rank.call is None or rank.call.kind == "teardown":
                 obstacles = self._follow(lead, rank, ranks, now)
-                if _has_gone_on(lead, rank):  # then that wait is not the one at the sampled line
+                # The wait just read is not the one at the sampled line, so keep the earlier chain.
+                if _has_gone_on(lead, rank):
                     obstacles = list(self._obstacles)
             if moved and not self._has_optimizer:
                 self._has_optimizer = _has_optimizer(lead)
         self._obstacles, self._thrown = tuple(obstacles), thrown
-        # Once the answer arrives, the rank waits for other things, and those waits are timed
-        # afresh.
+        # Note when an outside program last worked for the rank. Once its answer arrives, the rank
+        # waits for other things, and those waits are timed from then.
         others = (o for o in obstacles if o.kind not in WITHIN_PROGRAM and not o.presumed)
         if any(each.holder and each.holder.working for each in others):
             self._served_at = now
@@ -146,16 +157,19 @@ class _Looks:
         self, lead: Thread, rank: RankState, ranks: Collection[int], now: float
     ) -> list[Obstacle]:
         if (holder := rank.gil_holder) is not None and holder.tid:
-            lead = Thread(lead.process, holder.tid)  # no other thread can run until it does
+            lead = Thread(lead.process, holder.tid)  # no other thread can run without the GIL
         found = list(chain.follow(lead, ranks, lambda each: self._spins[each.tid].look(each, now)))
-        if not found and lead.syscall() is None:  # it may just be between two of its waits
+        # The thread is running, perhaps just between two waits, so keep the earlier chain.
+        if not found and lead.syscall() is None:
             return [link for link in self._obstacles if self._obstacles[0].kind is not Blocker.SPIN]
-        # A thread that waits for the GIL wakes every 5 ms, and so is missed at some looks.
+        # A thread that waits for the GIL wakes every 5 ms, and so is missed at some looks. If an
+        # earlier look found one held up by this spin, it is kept in the chain.
         before = self._obstacles[0] if self._obstacles else None
         if found and before and found[0].kind is before.kind is Blocker.SPIN and before.holder:
             kept = [replace(found[0], holder=before.holder, presumed=before.presumed)]
             found = found if found[0].holder else [*kept, *self._obstacles[1:]]
-        if in_a_handler(rank.frames):  # it already has its request, whoever else listens for more
+        # A handler already has its request, even if another thread listens for more.
+        if in_a_handler(rank.frames):
             found = [replace(link, for_requests=False) for link in found]
         host, own = lead.process.host, {rank.pid, *ranks}
         return [
@@ -166,10 +180,10 @@ class _Looks:
         ]
 
     def _with_work(self, host: Host, party: Party, own: set[int], now: float) -> Party:
-        """Marks the holders that are at work.
+        """The holder `party`, marked with whether it or its descendants use the CPU, and when.
 
-        The job's `own` processes do not count as the work of a holder above them, such as its
-        shell.
+        The job's `own` processes do not count as the work of a holder that is their ancestor, such
+        as the job's shell.
         """
         stats = [host.stats[pid] for pid in host.family(party.pid, own) if pid in host.stats]
         cpu = sum(stat.cpu + stat.reaped_cpu for stat in stats)

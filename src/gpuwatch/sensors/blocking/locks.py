@@ -11,12 +11,14 @@ from gpuwatch.sensors.cpython.instances import attributes, type_name
 from gpuwatch.sensors.cpython.interpreter import Interpreter
 from gpuwatch.system import procfs
 
-_OWNER = 24  # in an RLock, and in a SemLock, where its count and its greatest value follow
+# The offset of the owner in an RLock and in a SemLock. In a SemLock, the count and the maximum
+# value follow it.
+_OWNER = 24
 _MOST_THREADS, _MOST_FRAMES = 64, 24
 
 
 def wait_on_lock(thread: Thread, call: procfs.Syscall) -> Step | None:
-    """None if the lock or its holder can't be found."""
+    """The thread's wait for a Python lock. None if the lock or its holder can't be found."""
     if call.name != "futex" or not thread.py_frames or not (python := thread.process.interpreter):
         return None
     scope = Scope(thread, python, thread.py_frames[0])
@@ -39,9 +41,10 @@ def wait_on_lock(thread: Thread, call: procfs.Syscall) -> Step | None:
 
 
 def _in_a_with_block(thread: Thread, python: Interpreter, lock: int, link: Obstacle) -> Step | None:
-    """The frame that holds the lock in a `with` block.
+    """The wait for whichever thread holds the lock in a `with` block, if any does.
 
-    It can be the waiter's own, as a signal handler or a finaliser may interrupt such a block.
+    That can be the waiting thread itself, as a signal handler or a finaliser may interrupt such a
+    block.
     """
     for holder in (thread, *thread.others()[:_MOST_THREADS]):
         for frame in holder.py_frames[:_MOST_FRAMES]:
@@ -63,15 +66,17 @@ def _owned(process: Process, owner: int, link: Obstacle) -> Step | None:
 
 
 def _shared(thread: Thread, lock: int, link: Obstacle) -> Step | None:
-    """The holder of a lock between processes.
+    """The wait for whichever process holds a lock that is shared between processes.
 
-    Each process counts its own hold, and a fork has the lock's object at the same address.
+    Each process counts its own holds in its copy of the lock object, and forked processes have that
+    object at the same address, so each copy is read in turn.
     """
     own = thread.process
     (semaphore,) = struct.unpack("<Q", own.read(lock + 16, 8))
     path = next((m.path for m in procfs.mappings(own.pid) if m.start <= semaphore < m.end), None)
     greatest, name = struct.unpack("<i8xQ", own.read(lock + _OWNER + 12, 20))
-    # A lock with a name is for spawned processes, whose objects are at other addresses.
+    # A lock with a name is for spawned processes, whose copies are at other addresses, so its
+    # holder can't be found.
     if path is None or greatest != 1 or name:
         return None
     for process in own.host.sharing(path, own.pid):
@@ -80,7 +85,8 @@ def _shared(thread: Thread, lock: int, link: Obstacle) -> Step | None:
         if process.read(lock + 16, 8) == own.read(lock + 16, 8):
             owner, count = struct.unpack("<Qi", process.read(lock + _OWNER, 12))
             if count > 0:
-                # A process may wait on a lock of its own for another to release it, as a signal.
+                # A process may wait on a lock that it holds itself, so that another process can
+                # signal it by releasing the lock. That is no deadlock, so no holder is named.
                 return None if process is own else _owned(process, owner, link)
     gone = Ended("holder", "the process that took it has ended")
     return Step(replace(link, ended=gone, nobody_left=True))

@@ -1,4 +1,7 @@
-"""The file that a sleeping loop polls. The kernel shows only the sleep, so the loop is read."""
+"""Finds the file that a sleeping loop polls for.
+
+The kernel shows only the sleep, so the loop's source code is read.
+"""
 
 import ast
 import os
@@ -21,7 +24,7 @@ _ATTEMPTS = ("open", "mkdir", "makedirs", "touch", "load")
 _LOCK = re.compile(r"(?<![bcf])lock|flock|\.lck", re.I)  # not "block" or "clock"
 _LOCK_PATH = re.compile(r"_?lock_?(file|path|dir)\w*")
 _LOOP = re.compile(r"(while|for)\b")
-_FRAMES = 4  # a loop may sleep in a helper
+_FRAMES = 4  # frames to search for the loop, as it may sleep in a helper function
 
 
 def wait_in_polling_loop(thread: Thread, call: procfs.Syscall) -> Step | None:
@@ -61,7 +64,10 @@ def _of_loop(thread: Thread, python: Interpreter, frame: PyFrame, loop: str) -> 
 
 
 def _awaiting_removal(tree: ast.AST) -> set[ast.AST]:
-    """The parts of a loop's conditions that keep it going for as long as they are true."""
+    """The parts of a loop's conditions that keep it going for as long as they are true.
+
+    If such a part tests for a file, the loop waits for that file to go, and not to appear.
+    """
 
     def parts(test: ast.expr, *, goes_on: bool) -> Iterator[ast.AST]:
         match test:
@@ -85,9 +91,10 @@ def _awaiting_removal(tree: ast.AST) -> set[ast.AST]:
 
 
 def _of_lock_object(thread: Thread, python: Interpreter, frame: PyFrame) -> Step | None:
-    """The file that a lock class polls for.
+    """The wait for the file that a lock class polls for.
 
-    It does so in another method, so the path is found among the object's attributes.
+    The class tries the file in another method than the one that sleeps, so the path is looked for
+    among the frame's variables and the object's attributes.
     """
     for name, address in _variables(thread, python, frame):
         if _LOCK_PATH.fullmatch(name) and (path := thread.text(address)):
@@ -129,8 +136,8 @@ def _describe(thread: Thread, path: str, *, is_lock: bool, awaited: bool) -> Ste
     uptime = time.clock_gettime(time.CLOCK_BOOTTIME) - process.stat.start / procfs.TICKS
     openers = descriptors.openers(path, process.host.nearest_first(process.pid))
     holder = process.host.first_of(each.pid for each in openers)
-    # torch's extension builder keeps its lock file open, so only for that one does an open file
-    # show the holder.
+    # torch's extension builder keeps its lock file open. For that lock alone, a file that no
+    # process has open shows that the holder has gone.
     gone = holder is None and age > uptime and bool(thread.frame_in("/file_baton.py", "wait"))
     lock = Obstacle(
         Blocker.LOCK_FILE, path, timed=True, holder_gone=gone, age=age, predates=age > uptime

@@ -13,13 +13,13 @@ from gpuwatch.system.memory import UnreadableError
 
 
 class Scope:
-    """Works out an expression from the values in a frame. It runs nothing."""
+    """Works out an expression's value from a frame's variables, without running any code."""
 
     def __init__(self, thread: Thread, python: Interpreter, frame: PyFrame) -> None:
         self._thread, self._python, self._frame = thread, python, frame
 
     def calls(self, *methods: str) -> Iterator[tuple[int, list[ast.expr]]]:
-        """Those on the frame's own line, each as its object and its arguments."""
+        """Calls of `methods` on the frame's line, each as its object's address and arguments."""
         for statement in source.statements(self._python, self._frame)[:1]:
             for node in ast.walk(source.parsed(statement)):
                 match node:
@@ -28,7 +28,10 @@ class Scope:
                             yield address, node.args
 
     def entered(self) -> Iterator[list[int]]:
-        """For each statement that the frame is at or inside, the objects that `with` takes."""
+        """The addresses of the context managers of each statement that the frame is at or inside.
+
+        The innermost statement comes first. A statement that is not a `with` gives an empty list.
+        """
         for statement in source.statements(self._python, self._frame):
             match source.parsed(statement) if statement.startswith("with") else None:
                 case ast.Module(body=[ast.With(items=items)]):

@@ -14,7 +14,7 @@ _UNTIL = 1  # TIMER_ABSTIME
 
 
 def is_asleep(call: Syscall) -> bool:
-    """Up to 3.10, Python sleeps in a select on no descriptor."""
+    """Whether the system call is a sleep. Python up to 3.10 sleeps in an empty `select`."""
     return call.name in _SLEEPS or (call.name in ("select", "pselect") and not call.arguments[0])
 
 
@@ -26,7 +26,10 @@ def wait_in_sleep(thread: Thread, call: Syscall) -> Step | None:
 
 
 def _time_left(thread: Thread, call: Syscall) -> float | None:
-    """A sleep is given as a length or, as Python does, as the time at which it ends."""
+    """An upper bound on the seconds that are left of a sleep, if it can be read.
+
+    The system call is given either a length or, as Python does, the time at which the sleep ends.
+    """
     clock, flags, address = call.arguments[:3]
     if call.name == "nanosleep":
         flags, address = 0, call.arguments[0]

@@ -1,4 +1,4 @@
-"""Tells a thread that spins from one that works. Where it runs can't be seen without a pause."""
+"""Tells a thread that spins from one that works, without pausing it to see where it runs."""
 
 from gpuwatch.model.obstacles import Blocker, Obstacle
 from gpuwatch.sensors.blocking.subjects import Thread
@@ -6,11 +6,11 @@ from gpuwatch.sensors.cpython.places import Unchanged
 from gpuwatch.system import procfs
 
 _STACK = 1 << 20
-_LOOKS = 3  # in a row, once it has been seen to change
+_LOOKS = 3  # Looks in a row that must agree to show a spin, once the thread has been seen to change
 
 
 class SpinWatch:
-    """Tells a spin from work.
+    """Compares successive looks at one thread, to tell a busy wait from work.
 
     Work changes a thread's native stack, and most work also faults pages in or does I/O.
     """
@@ -20,7 +20,7 @@ class SpinWatch:
         self._looks = 0
 
     def look(self, thread: Thread, now: float) -> Obstacle | None:
-        """None if the thread is blocked or at work."""
+        """The thread's spin, or None if it is blocked or at work."""
         pid, self._looks = thread.process.pid, self._looks + 1
         stat = procfs.stat(pid, thread.tid)
         stack = _stack_of(thread) if stat.state == "R" else None

@@ -8,7 +8,10 @@ from gpuwatch.system.procfs import Syscall
 
 
 def wait_for_key(thread: Thread, call: Syscall) -> Step | None:
-    """The store's calls are native, so the key is read from the line that makes one."""
+    """The thread's wait for a key in a store, if it is in one.
+
+    The store's methods are native, so the key is read from the source line that calls them.
+    """
     if not thread.py_frames or (python := thread.process.interpreter) is None:
         return None
     scope = Scope(thread, python, thread.py_frames[0])

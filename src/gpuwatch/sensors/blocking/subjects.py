@@ -46,7 +46,7 @@ class Host:
         return found
 
     def nearest_first(self, pid: int) -> list[int]:
-        """Every process but this one, beginning with those below it and then those above."""
+        """Every process but `pid`: its descendants first, then its ancestors, then the rest."""
         return list(dict.fromkeys([*self.family(pid), *procfs.ancestors(pid), *self.stats]))[1:]
 
     def process(self, pid: int) -> "Process":
@@ -64,11 +64,11 @@ class Host:
                     yield self.process(other)
 
     def let_go(self) -> None:
-        """Breaks the cycle with its processes, which would keep their descriptors open."""
+        """Breaks the reference cycle with its Process objects, so that their descriptors close."""
         self._known = {}
 
     def first_of(self, pids: Iterable[int]) -> "Thread | None":
-        """The main thread of the first one that still exists."""
+        """The main thread of the first of the processes that still exists."""
         for pid in pids:
             with contextlib.suppress(OSError):
                 return self.process(pid).main
@@ -78,7 +78,7 @@ class Host:
 class Process:
     def __init__(self, host: Host, stat: procfs.Stat, *, own: bool) -> None:
         self.host, self.stat, self.pid = host, stat, stat.pid
-        self.target: Target | None = None  # stays so for another user's
+        self.target: Target | None = None  # stays None for another user's process
         self.program = stat.name
         with contextlib.suppress(OSError):
             if own:
@@ -100,7 +100,7 @@ class Process:
 
     @functools.cached_property
     def tids(self) -> dict[int, int]:
-        """Thread ids as it sees them, to those that we see."""
+        """Maps each thread's id as the process sees it to the id that gpuwatch sees."""
         return procfs.host_tids(self.pid)
 
     @functools.cached_property
@@ -108,7 +108,7 @@ class Process:
         return sockets.sockets(self.pid)
 
     def children(self) -> list["Thread"]:
-        """The main threads of the processes below it."""
+        """The main threads of the process's descendants."""
         below = self.host.family(self.pid)[1 : _MOST_CHILDREN + 1]
         return list(filter(None, (self.host.first_of([pid]) for pid in below)))
 
@@ -161,7 +161,10 @@ class Thread(NamedTuple):
         return python.local(frame, name) if python and frame else 0
 
     def nearby(self, frames: Sequence[PyFrame]) -> Iterator[tuple[int, str]]:
-        """The objects that the variables of the frames lead to, outside the standard library."""
+        """The address and type name of each object that the frames' variables lead to.
+
+        Frames of the standard library are skipped.
+        """
         if python := self.process.interpreter:
             own = (frame for frame in frames if not is_stdlib(frame.code.file))
             yield from nearby(python.objects, (v & ~3 for f in own for v in _variables(python, f)))
@@ -172,7 +175,7 @@ class Thread(NamedTuple):
         return attributes(python.objects, python.local(frame, "self")) if python and frame else {}
 
     def method_name(self, frame: PyFrame) -> str:
-        """Such as "Queue.get"."""
+        """The frame's function, with the class of its `self` if it has one, as in "Queue.get"."""
         python = self.process.interpreter
         if python and (owner := python.local(frame, "self")):
             return f"{type_name(python.objects, owner)}.{frame.code.name}"
@@ -211,9 +214,12 @@ def _variables(python: Interpreter, frame: PyFrame) -> Iterable[int]:
 
 
 class Step(NamedTuple):
-    """An obstacle that still lacks its holder's description, and that holder."""
+    """One step of a chain: an obstacle, and the thread that holds it.
+
+    `chain.follow` describes that thread, and fills in the obstacle's own `holder`.
+    """
 
     obstacle: Obstacle
     holder: Thread | None = None
-    held_at: Frame | None = None  # where it took hold, if that is not where it is now
-    through: Obstacle | None = None  # the link before this one: the task that awaits it
+    held_at: Frame | None = None  # where the holder took the lock, if not at its present line
+    through: Obstacle | None = None  # a link to put before this one: the task that awaits it

@@ -16,7 +16,8 @@ _LOST = Ended("worker", "no worker has the task any more")
 def wait_for_worker(thread: Thread, call: Syscall) -> Step | None:
     if not (loops := {loop for loop in frames.awaited_loops(thread.frames) if loop.name}):
         return None
-    # A DataLoader's own timeout only makes it check that its workers are alive.
+    # A DataLoader's wait counts as having no timeout, as its own only makes it check that its
+    # workers are alive.
     loading = frames.shows("loads_data", frames.on_top(thread.frames))
     timed = not loading and (call.name != "futex" or bool(call.arguments[3]))
     if step := busy_worker(thread, loops.__contains__):
@@ -27,9 +28,10 @@ def wait_for_worker(thread: Thread, call: Syscall) -> Step | None:
 
 
 def busy_worker(thread: Thread, wanted: Callable[[frames.Loop], bool]) -> Step | None:
-    """The worker that is being waited for.
+    """The wait for the worker that holds the thread up, among those in a `wanted` loop.
 
-    Those that have delivered are waiting for more to do, so it is the one that still has a task.
+    Workers that have delivered their results are waiting for more to do, so the worker to name is
+    one that still has a task, or is stopped.
     """
     future = thread.local(thread.frame_in("/futures/_base.py", "result"), "self")
 
@@ -62,6 +64,9 @@ def _has_lost_its_task(thread: Thread) -> bool:
 
 
 def _is_handling(thread: Thread) -> bool:
-    """A Pool's own threads run the caller's iterable and callbacks, and those may be slow."""
+    """Whether the thread is one of a Pool's own, and is in the middle of a task or a result.
+
+    Those threads run the caller's iterable and callbacks, which may be slow.
+    """
     own = thread.frame_in("/pool.py", "_handle_tasks", "_handle_results")
     return own is not None and thread.py_frames[0].code.name not in ("_handle_tasks", "_recv")
