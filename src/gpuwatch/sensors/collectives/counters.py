@@ -10,8 +10,6 @@ _QUIET_SAMPLES = 2
 
 class CounterSource(CollectiveSource):
     def read(self, sample: Sample) -> None:
-        """Reads NCCL's counters, but only of a quiet rank, as they serve only to explain a
-        standstill.
-        """
+        """Reads NCCL's counters if the rank is quiet, as they only help to explain a standstill."""
         if not sample.moving and len(sample.before.activity) >= _QUIET_SAMPLES:
             sample.state = replace(sample.state, communicators=nccl.communicators(self.target))

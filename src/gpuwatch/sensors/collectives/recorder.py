@@ -14,7 +14,7 @@ from gpuwatch.model.text import by_pid
 from gpuwatch.sensors.collectives.source import CollectiveSource, Sample
 from gpuwatch.system.memory import UnreadableError
 
-_GROUPS_AGE = 5.0  # seconds for which the groups of a rank that is moving are taken as known
+_GROUPS_AGE = 5.0  # seconds for which a moving rank's groups are used without being read again
 
 
 class RecorderSource(CollectiveSource):
@@ -40,7 +40,8 @@ class RecorderSource(CollectiveSource):
             sample.state = replace(sample.state, collectives=others + recorders.collectives)
         rates = [history.rate for history in histories if history.rate is not None]
         transfers, recorder = [history.transfers for history in histories], recorders.state
-        # Beside NCCL, gloo carries only a job's bookkeeping.
+        # Arrival times are taken from NCCL if the job uses it, as gloo then carries only the job's
+        # bookkeeping.
         logs = [history.arrivals for history in histories if history.arrivals.runs]
         busiest = max(logs, key=lambda log: (log.on_gpu, log.runs[-1].times[-1]), default=None)
         timed = (history.reader.gpu_seconds for history in histories)

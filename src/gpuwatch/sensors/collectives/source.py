@@ -1,4 +1,4 @@
-"""What every source of a rank's collectives does."""
+"""The interface of a source of a rank's collectives, and the sample that the sources fill in."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from gpuwatch.model.report import Source
 from gpuwatch.sensors.cpython.interpreter import PyThread
 from gpuwatch.sensors.target import Target
 
-# Seconds without a new collective after which a rank is looked at closely. On a host with many
-# ranks that is put off, which can delay an alert by a tick.
+# Seconds without a new collective after which a rank's stacks and counters are read. The longer
+# time is for a host with many ranks, and can delay an alert by a tick.
 QUIET, QUIET_AMONG_MANY = 0.25, 1.25
 
 
@@ -19,17 +19,17 @@ QUIET, QUIET_AMONG_MANY = 0.25, 1.25
 class Sample:
     """One look at a rank, which the sources fill in turn."""
 
-    before: RankState  # the last look's
+    before: RankState  # the rank's state at the previous sample
     state: RankState
     at: float
     budget: int  # how many new entries a source may decode
-    wants_stacks: bool  # even of a rank that is moving
+    wants_stacks: bool  # read the stacks even if the rank is moving
     quiet: float = QUIET
     threads: list[PyThread] = field(default_factory=list)  # the lead thread is first
 
     @property
     def moving(self) -> bool:
-        """It has just made a collective, so nothing that is costly to read is needed."""
+        """Whether the rank has just made a collective, so that costly reads can be skipped."""
         newest = self.state.last_collective
         return newest is not None and self.at - newest.at < self.quiet and not self.wants_stacks
 
@@ -40,9 +40,9 @@ class CollectiveSource(ABC):
 
     @abstractmethod
     def read(self, sample: Sample) -> None:
-        """Adds what it knows to `sample.state`. It may raise OSError if the rank has ended."""
+        """Adds this source's readings to `sample.state`. May raise OSError if the rank ended."""
 
     @classmethod
     def health(cls, readers: Sequence[tuple[Self, RankState]]) -> Source | None:
-        """What the Report says of it, given its reader and the state of each live rank."""
+        """This source's status for the Report, given the reader and state of each live rank."""
         return None

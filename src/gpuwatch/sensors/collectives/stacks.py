@@ -34,13 +34,16 @@ _EVENT_LOOP = Call("collective", "ucxx", certain=False)
 
 
 class StackSource(CollectiveSource):
-    """It also picks the lead thread, which drives the job. Under Ray that is not the main one."""
+    """Finds the communication call that a rank is in from its threads' stacks.
+
+    It also picks the lead thread, which drives the job. Under Ray that is not the main thread.
+    """
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._places, self._requests = Places(), Requests()
-        self._coroutine: int | None = None  # the place at which one was last seen running
-        self._yielded = False  # and whether the loop has been seen without it since
+        self._coroutine: int | None = None  # the place at which a coroutine was last seen running
+        self._yielded = False  # whether the event loop has since been seen outside that coroutine
 
     def read(self, sample: Sample) -> None:
         if sample.moving:
@@ -75,15 +78,19 @@ class StackSource(CollectiveSource):
         sample.state = replace(sample.state, call=call)
 
     def _is_leaving(self, threads: list[PyThread], before: RankState) -> bool:
-        """The main thread has left Python for good: it is in finalisers or static destructors."""
+        """Whether the main thread has left Python for good.
+
+        It is then running finalisers or static destructors.
+        """
         main = [thread for thread in threads if thread.tid == self.target.pid]
         seen_running = bool(before.groups or before.collectives)
         return seen_running and self.target.python is not None and not any(t.frames for t in main)
 
     def _polling(self, lead: PyThread, call: Call | None) -> Call | None:
-        """Whether a coroutine polls ucxx.
+        """Returns `call`, or a wait in the event loop if a coroutine is polling ucxx.
 
-        Such a one is resumed all the time, so it is often caught running.
+        A coroutine that polls is resumed all the time, so it is often caught running. It is
+        recognised by being back at the same place after it has yielded.
         """
         if call is None:
             place = self._places.of(self.target.python, own_frames(lead.frames))
@@ -96,7 +103,7 @@ class StackSource(CollectiveSource):
 
 
 def _is_in_exit_hook(target: Target, threads: list[PyThread]) -> bool:
-    """The script has ended, and the main thread runs Python all the same."""
+    """Whether the main thread is still running Python code after the script has ended."""
     main = next((thread.frames for thread in threads if thread.tid == target.pid), None)
     if not main or main[-1].code.name in ("<module>", "_run_module_as_main") or not target.python:
         return False
@@ -144,7 +151,11 @@ def _from_python(target: Target, thread: PyThread) -> Call | None:
 
 
 def _new_group(target: Target, c10d: list[PyFrame]) -> tuple[str, tuple[int, ...]] | None:
-    """torch lists a group only once all of its ranks have come."""
+    """The name and ranks of the group that is being created, if any.
+
+    They are read from the frame's variables, as torch lists a group only once all of its ranks have
+    joined.
+    """
     frame = next((each for each in c10d if each.code.name == "_new_group_with_tag"), None)
     if frame is None or (python := target.python) is None:
         return None
@@ -156,13 +167,16 @@ def _new_group(target: Target, c10d: list[PyFrame]) -> tuple[str, tuple[int, ...
 
 
 def _communication(target: Target, c10d: list[PyFrame]) -> Call | None:
-    """`c10d` are the thread's frames in torch.distributed, the first being its innermost of all."""
+    """The collective or transfer that a thread is in, if any.
+
+    `c10d` are the thread's frames in torch.distributed. The first must be its innermost frame.
+    """
     frame, name = c10d[0], c10d[0].code.name
     if name in ("send", "recv"):
         return Call("p2p", name, _peer(target, frame))
     if batch := next((f for f in reversed(c10d) if f.code.name in _BATCHES), None):
         return Call("collective", batch.code.name, recorded=True, group=_group_name(target, batch))
-    if name in ("isend", "irecv"):  # they hold the host only while NCCL connects the two ranks
+    if name in ("isend", "irecv"):  # these block only while NCCL connects the two ranks
         return Call("p2p", name[1:], _peer(target, frame), recorded=True)
     if _COLLECTIVE.match(name):
         return Call("collective", name, recorded=True, group=_group_name(target, frame))
@@ -170,7 +184,7 @@ def _communication(target: Target, c10d: list[PyFrame]) -> Call | None:
 
 
 def _in_event_loop(thread: PyThread) -> bool:
-    """Inside asyncio or ucxx itself, with none of the job's own code running."""
+    """Whether the thread is inside asyncio or ucxx, with none of the job's own code running."""
     for frame in thread.frames:
         if frame.code.name == "run_forever":
             return True
@@ -204,7 +218,10 @@ def _group_name(target: Target, frame: PyFrame) -> str | None:
 
 
 def _from_native(target: Target, thread: PyThread) -> Call | None:
-    """`work.wait()` has no Python frame, but its return address is near the top of the stack."""
+    """The native wait, such as `work.wait()`, that the thread is blocked in, if any.
+
+    Such a call has no Python frame, but its return address is near the top of the native stack.
+    """
     if not target.waits or thread.tid is None or not thread.frames:
         return None
     if is_stdlib(thread.frames[0].code.file):
