@@ -97,7 +97,7 @@ def record(
         rank = target.rank_in(groups[0]) if groups else None
         entries = tuple(
             entry
-            for history in target.recorders.sound
+            for history in target.recorders.readable
             for entry in history.collectives[-_LAST_COLLECTIVES:]
         )
         at = address if code == -signal.SIGBUS else None

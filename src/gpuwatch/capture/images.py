@@ -92,7 +92,7 @@ class Regions:
     """
 
     def __init__(self, pid: int) -> None:
-        self._ends = procfs.region_ends(pid)
+        self._ends = procfs.writable_region_ends(pid)
 
     def above(self, address: int) -> int:
         index = bisect.bisect_right(self._ends, address)

@@ -83,7 +83,9 @@ class _Daemon:
         if self._ready and self._reload_wanted:
             self._reload()
         if not self._caught_up:
-            self._caught_up = self._engine.retell(self._hooks.taken_as_open, self._hooks.catch_up)
+            self._caught_up = self._engine.with_current_incidents(
+                self._hooks.taken_as_open, self._hooks.catch_up
+            )
         self._log_sources(report)
         if kubernetes.is_a_node_agent():
             self._condition.update(report)

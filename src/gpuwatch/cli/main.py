@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpuwatch import __version__, config
+from gpuwatch.cli.parameters import Parsed, WithCommand
 from gpuwatch.model.errors import UserError
 from gpuwatch.model.incidents import Selection
 from gpuwatch.model.kinds import Kind
@@ -22,32 +23,7 @@ if TYPE_CHECKING:
 COULD_NOT_CHECK = 3
 
 
-class _Parsed(click.ParamType):  # type: ignore[type-arg]
-    """A flag's value, parsed by the same rules as the config file's."""
-
-    def __init__(self, name: str, parse: Callable[[object], object]) -> None:
-        self.name, self._parse = name, parse
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return self._parse(value)
-        except ValueError as error:
-            self.fail(f"{value!r}: {error}", param, ctx)
-
-
-class _WithCommand(click.Command):
-    """A command whose arguments after `--` are a command line, passed as `command`."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        split = args.index("--") if "--" in args else len(args)
-        rest = super().parse_args(ctx, args[:split])
-        if split == len(args) - 1:
-            raise click.UsageError("give a command after --", ctx)
-        ctx.params["command"] = tuple(args[split + 1 :])
-        return rest
-
-
-_time = _Parsed("time", config.seconds)
+_time = Parsed("time", config.seconds)
 _folder = click.Path(file_okay=False, path_type=Path)
 _json = click.option("--json", "as_json", is_flag=True, help="Print the Report as JSON.")
 _no_stress = click.option("--no-stress", is_flag=True, help="Watch only; run no workloads.")
@@ -134,7 +110,7 @@ def cli(
 @_stall_after
 @click.option(
     "--metrics",
-    type=_Parsed("[host:]port", config.address),
+    type=Parsed("[host:]port", config.address),
     help="Serve Prometheus metrics here; on loopback unless a host is given.",
 )
 def daemon(no_stress: bool, stall_after: float | None, metrics: str | None) -> int:
@@ -212,7 +188,7 @@ def profile(pid: int, seconds: float, output: Path | None, as_json: bool) -> int
     return show_profile(_settings(), pid, seconds, output, as_json=as_json)
 
 
-@cli.command(cls=_WithCommand)
+@cli.command(cls=WithCommand)
 @click.argument("names", nargs=-1, metavar="[NAME]... [-- CMD...]")
 @click.option("--list", "list_only", is_flag=True, help="List the workloads.")
 @click.option("--trials", type=click.IntRange(1), help="Trials of each workload. [default: 20]")
@@ -239,7 +215,7 @@ def stress(no_trace: bool, stall_after: float | None, **arguments: Any) -> int:
 @click.option("--ack", is_flag=True, help="Stop this incident counting towards the status.")
 @click.option(
     "--since",
-    type=_Parsed("time", config.moment),
+    type=Parsed("time", config.moment),
     help="Only those still open or changed since: 12h, or 2026-05-01T22:00.",
 )
 @click.option(

@@ -42,7 +42,7 @@ def show_profile(
     if path is not None:
         output.check_writable(path)
     with contextlib.closing(Engine(settings, None, brisk=True)) as engine:
-        view = engine.run(lambda view: not view.expects_jobs)
+        engine.run(lambda view: not view.expects_jobs)
         selection.focus(engine, pid)
         job = _job_of(engine.view, pid)
         recordings, load = _record(engine, job, seconds)

@@ -16,7 +16,7 @@ from gpuwatch.model.incidents import Selection
 from gpuwatch.sensors.gpus.nvidia import PROBE
 from gpuwatch.service import archive
 from gpuwatch.service.protocol import MAX_LISTED
-from gpuwatch.system import procfs, release
+from gpuwatch.system import descriptors, procfs, release
 
 _LONGEST_WAIT = 12.0  # seconds for the probes to exit. A daemon's ticks are at most 10 s apart.
 
@@ -80,7 +80,6 @@ def _is_probe(pid: int) -> bool:
 
 def _as_holder(pid: int) -> str | None:
     with contextlib.suppress(OSError):
-        files = (os.readlink(entry) for entry in os.scandir(f"/proc/{pid}/fd"))
-        if any(file.startswith("/dev/nvidia") for file in files):
+        if any(each.link.startswith("/dev/nvidia") for each in descriptors.descriptors(pid)):
             return f"{procfs.stat(pid).name} (pid {pid})"
     return None

@@ -44,7 +44,7 @@ def write_snapshot(settings: config.Config, directory: Path) -> int:
 
 
 def take(settings: config.Config, waiting: Callable[[], None]) -> Snapshot:
-    snapshot = _from_daemon(waiting) or _from_own_engine(settings, waiting)
+    snapshot = _settled_from_daemon(waiting) or _from_own_engine(settings, waiting)
     return replace(snapshot, slurm_node=os.environ.get("SLURMD_NODENAME"))
 
 
@@ -76,7 +76,7 @@ def from_daemon() -> Snapshot | None:
     return None
 
 
-def _from_daemon(waiting: Callable[[], None]) -> Snapshot | None:
+def _settled_from_daemon(waiting: Callable[[], None]) -> Snapshot | None:
     """Asks the daemon, which has been watching already and may read jobs that this user may not."""
     wait = _Wait(waiting)
     while served := from_daemon():

@@ -110,7 +110,7 @@ class JobDiagnosis:
             Aftermath.of(job, deaths, now) if (deaths := observed.rank_deaths(job)) else None
         )
         failure = next(iter(diagnose_deaths(aftermath)), None) if aftermath else None
-        if failure and history.alert and not _is_own_fault(failure):
+        if failure and history.alert and not _died_of_hardware_signal(failure):
             # The timeout or the kill that ends a hang is part of it, not a second incident.
             history.failed = not job.live
             ended_by_hand = not job.live and failure.kind is Kind.KILLED
@@ -119,7 +119,7 @@ class JobDiagnosis:
         mismatch = hang if hang and hang.kind is Kind.COLLECTIVE_MISMATCH else None
         if failure and aftermath:
             history.failed = True
-            if mismatch and not _is_own_fault(failure):
+            if mismatch and not _died_of_hardware_signal(failure):
                 failure = failure.explained_by(mismatch)
             return [death_finding(failure, aftermath)]
         if not job.live:
@@ -163,7 +163,9 @@ class JobDiagnosis:
                 rank.pid for other in beneath for rank in other.ranks if rank.death
             }
         for pid, verdict, aftermath in command_failures(job, now, history.reported):
-            if _is_own_fault(verdict) or not (job.root in self._explained or history.alert):
+            if _died_of_hardware_signal(verdict) or not (
+                job.root in self._explained or history.alert
+            ):
                 findings.append(death_finding(verdict, aftermath))
             history.reported.add(pid)
         if not beneath and job.live:
@@ -172,7 +174,7 @@ class JobDiagnosis:
         return findings
 
 
-def _is_own_fault(verdict: DeathVerdict) -> bool:
+def _died_of_hardware_signal(verdict: DeathVerdict) -> bool:
     """Whether the process was seen to die of a hardware signal, such as SIGSEGV.
 
     Neither a hang nor a peer's death causes such a signal, and a launcher only repeats its child's.

@@ -114,7 +114,9 @@ class Examiner:
                 detail = f"job {job.id} can't be diagnosed ({type(error).__name__})"
                 self.undiagnosed[job.id] = Source("jobs", "failed", detail, REPORT_IT)
                 listed = Job(job.id, job.name, job.command, job.user, job.world_size, "unknown", ())
-                found[job.id] = self._placed(job, self._diagnosis.standing_alert(job), True, listed)
+                found[job.id] = self._as_diagnosed(
+                    job, self._diagnosis.standing_alert(job), True, listed
+                )
         self._paces.keep(found)
         self._usage.keep(found)
         self._collector.keep({_capture_key(f) for each in found.values() for f in each.findings})
@@ -148,7 +150,7 @@ class Examiner:
         ruled_out = _WAITS if self._diagnosis.is_seen_to_run(job, now) else set()
         calm = job.bare and all(r.activity for r in job.live) and not undecided_waits(job)
         calm &= not any(each.growing for rank in job.live for each in rank.memory)
-        placed = self._placed(job, findings, settled, listed)
+        placed = self._as_diagnosed(job, findings, settled, listed)
         placed = placed._replace(ruled_out=ruled_out, unhurried=calm)
         return placed if placed.listed is None else self._with_pace(placed, listed)
 
@@ -164,7 +166,7 @@ class Examiner:
         loss = None if worse or job.was_idle or listed.state == "idle" else straggler or underused
         return placed._replace(listed=listed, loss=loss and _of_job(loss, job))
 
-    def _placed(
+    def _as_diagnosed(
         self, job: JobState, findings: Sequence[Finding], settled: bool, listed: Job
     ) -> Diagnosed:
         launcher = job.solo and any(not j.solo and j.root == job.root for j in self._jobs)

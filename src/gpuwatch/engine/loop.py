@@ -122,7 +122,9 @@ class Engine:
             self._machine.configure(config)
             self._incidents.configure(config)
 
-    def retell(self, also: Iterable[str], tell: Callable[[list[Incident]], None]) -> bool:
+    def with_current_incidents(
+        self, also: Iterable[str], tell: Callable[[list[Incident]], None]
+    ) -> bool:
         """Calls `tell` with the open incidents and those whose ids are in `also`.
 
         No incident can change during the call. Returns False, and does not call `tell`, if the

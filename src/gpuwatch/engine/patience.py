@@ -38,29 +38,29 @@ def undecided_waits(job: JobState) -> set[object]:
     A token disappears when its process moves.
     """
     tokens: set[object] = set()
-    idle, shy = requests.idle(job), job.bare and not requests.trains(job)
+    idle, needs_more_evidence = requests.idle(job), job.bare and not requests.trains(job)
     for index, each in enumerate(job.processes):
         if each.death is not None or index in idle:
             continue
         tokens |= {(each.pid, head.backend, head.id) for head in heads(each)}
         if not each.readable:
             tokens.add((each.pid, "unread"))
-        elif each.activity and _may_be_stuck(each, shy=shy):
+        elif each.activity and _may_be_stuck(each, needs_more_evidence=needs_more_evidence):
             tokens.add((each.pid, each.activity[-1].place, activity.last_collective(each)))
             tokens |= {(each.pid, each.line())} if each.groups and not each.call else set()
     return tokens
 
 
-def _may_be_stuck(process: RankState, *, shy: bool) -> bool:
+def _may_be_stuck(process: RankState, *, needs_more_evidence: bool) -> bool:
     """Whether the process may be stuck.
 
-    `shy` asks for more evidence. It is for a process that nothing is known to be waiting for.
+    `needs_more_evidence` is for a process that nothing is known to be waiting for.
     """
     if process.gpu_mode in ("spins", "works"):
         return process.gpu_mode == "spins" or process.call is not None
-    if shy and not frames.has_a_request(process.frames):
+    if needs_more_evidence and not frames.has_a_request(process.frames):
         parked = requests.is_parked(process) and not chains.is_proved_stuck(process)
         faulty = chains.shows_a_fault(process) and not parked
-        return faulty or not requests.could_come_to(process) or process.awaits_gpu is not False
+        return faulty or not requests.request_could_wake(process) or process.awaits_gpu is not False
     unseen = process.call is not None or process.recorder != "on" or process.on_gpu
     return unseen or process.state != "running" or chains.spin_of(process) is not None

@@ -127,7 +127,7 @@ class Exit(Sign, kw_only=True):
     code: int = 0  # the exit status, or minus the signal
     task: int | None = None
     first: bool = False  # the first failure that its launcher saw
-    told_to: bool = False  # the process ended after its launcher had begun to end the job
+    ended_by_launcher: bool = False  # the process ended after its launcher had begun to end the job
     out_of_memory: bool = False
     # The cgroup whose memory ran out: "" if it is not named, and None if the whole machine's memory
     # ran out.

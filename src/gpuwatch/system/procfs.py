@@ -177,7 +177,7 @@ def region_start(pid: int, address: int) -> int | None:
     return None
 
 
-def region_ends(pid: int) -> list[int]:
+def writable_region_ends(pid: int) -> list[int]:
     """The end addresses of the process's writable mappings, in ascending order."""
     with open(f"/proc/{pid}/maps", "rb") as file:
         fields = (line.split(b" ", 2) for line in file)

@@ -45,8 +45,8 @@ class Aftermath:
         self.standstills = [s for log in logs for s in log.of(Standstill)]
         logged_size = max((log.world_size or 0 for log in logs), default=0)
         self.world_size = job.world_size or logged_size or None
-        told_to = any(log.marked(Landmark.SIGNALLED, Landmark.CANCELLED) for log in logs)
-        self.cancelled = told_to or bool(self.in_role("interrupt"))
+        ended_by_launcher = any(log.marked(Landmark.SIGNALLED, Landmark.CANCELLED) for log in logs)
+        self.cancelled = ended_by_launcher or bool(self.in_role("interrupt"))
         self.covered = self._covered()
         # By pid, the call in which a dead rank's recorder shows that it waited out its timeout.
         self.outlasted: dict[int, Collective] = {}
@@ -69,7 +69,9 @@ class Aftermath:
             # Older releases of torchrun give only the pids of the ranks that they end, so the
             # node's ranks are worked out from a failed rank's numbers and the count of processes.
             listed = [s for s in log.of(Exit) if s.form == "torchrun" and s.rank is not None]
-            if sum(sign.first for sign in listed) == 1 and not any(s.told_to for s in listed):
+            if sum(sign.first for sign in listed) == 1 and not any(
+                s.ended_by_launcher for s in listed
+            ):
                 first = (listed[0].rank or 0) - (listed[0].local_rank or 0)
                 own = range(first, first + log.launched)
                 covered |= set(own if listed[0].rank in own else ())

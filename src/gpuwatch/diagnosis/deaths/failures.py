@@ -29,7 +29,7 @@ def gather(logs: Sequence[Log], observed: Sequence[Observed] = ()) -> list[Failu
     faults = _merged([sign for log in logs for sign in log.of(Fault)])
     fatal = _fatal(logs, bool(faults), exits, watched=bool(observed))
     failures = [*faults, *(_as_the_worker_told_it(from_exception(each), logs) for each in fatal)]
-    failures += _unexplained(exits, failures)
+    failures += _attach_exits(exits, failures)
     order = {log.name: number for number, log in enumerate(logs)}
     sure = (f for f in failures if f.code or not (isinstance(f.sign, Fault) and f.sign.doubtful))
     return sorted(sure, key=lambda f: (order.get(f.sign.file, len(logs)), f.sign.line))
@@ -167,16 +167,21 @@ def _as_the_worker_told_it(failure: Failure, logs: Sequence[Log]) -> Failure:
     return told
 
 
-def was_ended(sign: Exit) -> bool:
+def shows_no_failure(sign: Exit) -> bool:
     """Whether the exit was clean, or forced by a launcher or a person, and so shows no failure."""
     if sign.out_of_memory or sign.form == "slurm":
         return not sign.out_of_memory
     terminated = sign.code == -signal.SIGTERM and not sign.first
     interrupted = request_behind(sign.code) not in (None, signal.SIGTERM)
-    return terminated or interrupted or (sign.told_to and sign.code in _SENT) or not sign.code
+    return (
+        terminated
+        or interrupted
+        or (sign.ended_by_launcher and sign.code in _SENT)
+        or not sign.code
+    )
 
 
-def _unexplained(exits: Sequence[Exit], failures: Sequence[Failure]) -> list[Failure]:
+def _attach_exits(exits: Sequence[Exit], failures: Sequence[Failure]) -> list[Failure]:
     """Adds each exit's facts to the failure that its process reported.
 
     Returns new failures for the exits that match no report.
@@ -193,7 +198,7 @@ def _unexplained(exits: Sequence[Exit], failures: Sequence[Failure]) -> list[Fai
 
     for failure in failures:
         remember(failure)
-    real = [sign for sign in exits if not was_ended(sign)]
+    real = [sign for sign in exits if not shows_no_failure(sign)]
     counts = Counter(
         sign.form == "observed" for sign in real if sign.code > 0 and sign.rank is not None
     )

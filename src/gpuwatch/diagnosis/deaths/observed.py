@@ -38,7 +38,7 @@ def unsettled(job: JobState, now: float) -> bool:
     ):
         return True
     # An exit is seen at once. The tracer's record of it, and of what led to it, comes later.
-    bare = [d for d in abnormal if not d.traced and (_is_recorded(d) or d.pid == job.root)]
+    bare = [d for d in abnormal if not d.traced and (_tracer_will_record(d) or d.pid == job.root)]
     patience = 2 * _SETTLE if job.root is None else _TRACER_PATIENCE
     if job.traced and any(now - death.at < patience for death in bare):
         return True
@@ -56,7 +56,7 @@ def unsettled(job: JobState, now: float) -> bool:
     return bool(abnormal and not job.solo and job.live) and now - abnormal[0].at < _SETTLE
 
 
-def _is_recorded(death: Death) -> bool:
+def _tracer_will_record(death: Death) -> bool:
     return death.is_crash or death.code == -signal.SIGKILL
 
 
@@ -185,7 +185,7 @@ def as_signs(job: JobState, deaths: Sequence[Death]) -> list[Observed]:
             pid=death.pid,
             host=host,
             first=number == 0,
-            told_to=number > 0 and not job.solo,
+            ended_by_launcher=number > 0 and not job.solo,
             out_of_memory=death.out_of_memory,
         )
         for number, death in enumerate(deaths)

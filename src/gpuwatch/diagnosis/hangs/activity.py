@@ -26,15 +26,15 @@ class Clock(NamedTuple):
     must_observe: float = 0.0  # how long counters are watched before a rank is called idle
 
     @property
-    def window(self) -> float:
+    def window_start(self) -> float:
         return self.now - self.threshold
 
 
 def watched_enough(rank: RankState, clock: Clock) -> bool:
     # The number of samples is capped, so they may never span `must_observe` if that is long. More
     # than half of the cap is therefore enough too.
-    plenty = len(window(rank, clock.window)) > KEPT_SAMPLES // 2
-    enough = plenty or observed(rank, clock.window) >= clock.must_observe
+    plenty = len(window(rank, clock.window_start)) > KEPT_SAMPLES // 2
+    enough = plenty or observed(rank, clock.window_start) >= clock.must_observe
     return enough and rank.awaits_gpu is not None
 
 
@@ -182,7 +182,7 @@ def gpu_worked(rank: RankState, since: float) -> bool:
     return rank.gpu_worked_at is not None and rank.gpu_worked_at > (since + latest) / 2
 
 
-def only_loops(rank: RankState, since: float) -> bool:
+def does_no_work(rank: RankState, since: float) -> bool:
     """Whether the rank makes no collective, uses no CPU or GPU, and does no I/O.
 
     If its code is moving all the same, it is going round a loop that does no work.
@@ -219,7 +219,7 @@ def _transferring(rank: RankState, since: float) -> bool:
     return samples[-1].transport_cpu - samples[0].transport_cpu > max(_BUSY_CPU * seconds, 0.025)
 
 
-def seen_standing(rank: RankState, since: float) -> bool:
+def watched_with_no_transfer(rank: RankState, since: float) -> bool:
     """Whether the rank has been watched for about two samples, and gloo is moving no data for it.
 
     A rank in the middle of a large transfer stays at one place, but is not standing still.

@@ -22,7 +22,9 @@ def find_deadlock(groups: Groups, waits: Mapping[int, Wait]) -> Stall | None:
     job, found = groups.job, []
     for cycle in _cycles(job, waits):
         since = max(waits[index].since for index in cycle)
-        standing = all(activity.seen_standing(job.ranks[index], since) for index in cycle)
+        standing = all(
+            activity.watched_with_no_transfer(job.ranks[index], since) for index in cycle
+        )
         if standing or not job.evidence.is_sampled:
             certainty = max(_certainty(groups, waits, cycle), _of_locks(job, waits, cycle))
             if job.evidence.is_sampled:

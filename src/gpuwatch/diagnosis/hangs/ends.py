@@ -65,12 +65,12 @@ def _end_of(process: RankState, clock: Clock) -> Reason | None:
     if not process.readable:
         # If the window has no sample, then even reading the process has blocked for the whole wait,
         # as happens when it is stuck in a driver.
-        return None if activity.window(process, clock.window) else end(Cause.BLOCKED)
+        return None if activity.window(process, clock.window_start) else end(Cause.BLOCKED)
     since, certainty = activity.held_by_gpu(process)
-    if process.gpu_mode == "spins" and since <= clock.window:
+    if process.gpu_mode == "spins" and since <= clock.window_start:
         return end(Cause.AWAITS_OWN_GPU, certainty)
-    moves = activity.working(process, clock.window)
-    if moves and not activity.only_loops(process, clock.window):
+    moves = activity.working(process, clock.window_start)
+    if moves and not activity.does_no_work(process, clock.window_start):
         return None if _may_only_spin(process, clock) else end(Cause.WORKING, Certainty.IS_WORK)
     if process.awaits_gpu:
         return end(Cause.AWAITS_OWN_GPU, Certainty.COULD_BE_WORK)
@@ -114,7 +114,7 @@ def _may_only_spin(process: RankState, clock: Clock) -> bool:
     """
     young = activity.observed(process, -math.inf) < SETTLED
     unsure = (process.on_gpu and young) or activity.may_be_spinning(process, clock)
-    return unsure and not activity.moved(process, clock.window)
+    return unsure and not activity.moved(process, clock.window_start)
 
 
 def _as_told(process: RankState) -> RankState:

@@ -94,5 +94,6 @@ class Habits:
         moved = any(activity.moved(rank, last.seen_at - _SLACK) for rank in job.live)
         lasted = max(last.seen_at - last.since, self._resumed.get(last.place, (0.0,))[0])
         went_on = moved or not any(map(heads, job.live))
-        if went_on and lasted > least / _RESUMED_MARGIN and len(self._resumed) < _MOST_PLACES:
+        has_room = last.place in self._resumed or len(self._resumed) < _MOST_PLACES
+        if went_on and lasted > least / _RESUMED_MARGIN and has_room:
             self._resumed[last.place] = lasted, last.seen_at

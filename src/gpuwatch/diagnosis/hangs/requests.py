@@ -58,7 +58,7 @@ def _rests(process: RankState, job: JobState) -> bool:
     if not _is_free(process) or frames.waits_for_requests(process.frames):
         return _is_free(process)
     duty = frames.duty_of(process.frames)
-    listens = any(link.for_requests for link in chains.own(process)) and could_come_to(process)
+    listens = any(link.for_requests for link in chains.own(process)) and request_could_wake(process)
     return listens and (duty is None or duty.loop.may_listen) and not trains(job)
 
 
@@ -82,7 +82,7 @@ def awaits_orders(rank: RankState, job: JobState) -> bool:
     return bool(ops) and rank.state != "stopped" and all(op.startswith(_HANDING_OUT) for op in ops)
 
 
-def could_come_to(process: RankState) -> bool:
+def request_could_wake(process: RankState) -> bool:
     """Whether, for all that is known, a request could end the process's wait."""
     return not any(
         link.kind in _CLOSED or (link.kind is Blocker.LOCK and link.holder and not link.presumed)

@@ -115,7 +115,9 @@ def _verdict(
 
 def _find_stall(found: Graph, clock: Clock, settings: HangSettings) -> Stall | None:
     def by(clock: Clock) -> Stall | None:
-        overdue = {index: wait for index, wait in found.seen.items() if wait.since <= clock.window}
+        overdue = {
+            index: wait for index, wait in found.seen.items() if wait.since <= clock.window_start
+        }
         return find_stall(found.groups, found.seen, overdue, clock) or find_standstill(found, clock)
 
     job, deadlock = found.groups.job, find_deadlock(found.groups, found.seen)
@@ -179,7 +181,7 @@ def has_run(job: JobState, since: float, now: float, settings: HangSettings) -> 
     recent = now - settings.stall_after
 
     def works(rank: RankState) -> bool:
-        return activity.working(rank, recent) and not activity.only_loops(rank, recent)
+        return activity.working(rank, recent) and not activity.does_no_work(rank, recent)
 
     readable = all(rank.readable for rank in job.live)
     watched = readable and now - since > policy.longest_watch(settings.stall_after)

@@ -53,13 +53,13 @@ def find_stall(
         reasons = [reason, *(r for r in reasons if not sampled or r.certainty <= reason.certainty)]
     reasons += absence.without_dumps(groups, overdue, first, others=bool(reasons or deadlock))
     if deadlock and not absent and not behind:
-        return deadlock if deadlock.since <= clock.window else None
+        return deadlock if deadlock.since <= clock.window_start else None
     if not reasons and settled and not stale and (sampled or _all_stuck(waits, overdue)):
         reasons = [reason] if (reason := _all_present(job, present, waits, first, clock)) else []
     if not reasons:
         return None
     if absent and sampled:
-        since = max(since, min(ends.quiet_since(reasons[0], clock), clock.window))
+        since = max(since, min(ends.quiet_since(reasons[0], clock), clock.window_start))
     elif reasons[0].certainty is Certainty.COULD_BE_WORK:
         since = max((wait.since for wait in present.values()), default=since)
     return Stall(reasons, since)
@@ -71,7 +71,7 @@ def _absent(ranks: Sequence[RankState], job: JobState, wait: Wait, clock: Clock)
     if wait.call is not None and not wait.call.certain:
         # An event loop may just be idle, and its peers may be free to end or to work.
         ranks = [rank for rank in ranks if rank.death is None]
-        if any(activity.working(rank, clock.window) for rank in ranks):
+        if any(activity.working(rank, clock.window_start) for rank in ranks):
             return None
     return ends.judge(ranks, wait, clock)
 
@@ -114,7 +114,8 @@ def _have_settled(
         return False
     ranks, calls = [job.ranks[i] for i in roots], [overdue[i].call for i in roots]
     return any(call is None or call.certain for call in calls) and all(
-        activity.watched_enough(rank, clock) and activity.seen_standing(rank, clock.window)
+        activity.watched_enough(rank, clock)
+        and activity.watched_with_no_transfer(rank, clock.window_start)
         for rank in ranks
     )
 
@@ -152,7 +153,9 @@ def _all_present(
     carrying = [job.ranks[i] for i in roots if (job.ranks[i].traffic or 0) > _BULK]
     if carrying and job.spans_hosts and not first.is_starting:
         return Reason(Kind.HANG, Cause.TRANSFERRING, (), first, Certainty.IS_WORK, others=carrying)
-    computing = [job.ranks[i] for i in roots if activity.gpu_worked(job.ranks[i], clock.window)]
+    computing = [
+        job.ranks[i] for i in roots if activity.gpu_worked(job.ranks[i], clock.window_start)
+    ]
     if computing and not first.is_starting:
         return Reason(Kind.SLOW_RANK, Cause.WORKING, computing, first, Certainty.IS_WORK)
     if missing := tuple(sorted({rank for wait in roots.values() for rank in wait.remote})):
@@ -161,7 +164,7 @@ def _all_present(
             started = first.entry is not None and bool(first.entry.started)
             reason = Reason(Kind.HANG, Cause.MISSING_ELSEWHERE, wait=wait)
             return reason.unless_work(on_gpu and not started)
-        if (job.spawning_at or clock.window) > clock.window:
+        if (job.spawning_at or clock.window_start) > clock.window_start:
             return None  # mp.spawn is still starting the missing ranks on this host
         return Reason(Kind.STARTUP_HANG, Cause.MISSING_ELSEWHERE, wait=wait).unless_work(on_gpu)
     if joining := {index for index, wait in waits.items() if wait.is_starting}:
@@ -204,7 +207,7 @@ def _may_be_on_gpu(rank: RankState, wait: Wait, clock: Clock) -> bool:
     if wait.entry is not None:
         return wait.entry.on_gpu
     since, certainty = activity.held_by_gpu(rank)
-    if certainty is Certainty.SUSPECTED and since <= clock.window:
+    if certainty is Certainty.SUSPECTED and since <= clock.window_start:
         return False  # the GPU's readings show that it only spins
     return rank.on_gpu and (not wait.is_starting or bool(wait.call and wait.call.connecting))
 

@@ -17,7 +17,7 @@ _PROMPTS = (Blocker.TERMINAL, Blocker.DEBUGGER)
 def find_standstill(found: Graph, clock: Clock) -> Stall | None:
     job, indexes = found.groups.job, found.last() - found.idle
     last = [job.processes[index] for index in sorted(indexes)]
-    if any(_has_a_reason(each) and each.state != "stopped" for each in last):
+    if any(_is_excused(each) and each.state != "stopped" for each in last):
         return None
     waiters = {i: w for i, w in found.inferred.items() if w.on & indexes and w.via is not Via.CHILD}
     wait = min(waiters.values(), key=lambda each: each.certainty, default=None)
@@ -27,7 +27,9 @@ def find_standstill(found: Graph, clock: Clock) -> Stall | None:
     # A shell's CPU and I/O counters include all that it has started, even programs that are not in
     # the graph. So if a waiting shell is busy, some part of the job is working.
     shells = (job.processes[i] for i, each in found.inferred.items() if each.via is Via.CHILD)
-    if reason.cause is Cause.BLOCKED and any(activity.busy(each, clock.window) for each in shells):
+    if reason.cause is Cause.BLOCKED and any(
+        activity.busy(each, clock.window_start) for each in shells
+    ):
         return None
     culprit, others = reason.ranks[0], [job.processes[index] for index in waiters]
     awaited = job.solo or wait is not None or frames.has_a_request(culprit.frames)
@@ -37,7 +39,7 @@ def find_standstill(found: Graph, clock: Clock) -> Stall | None:
     if not evident and not _counts(reason, found, awaited=awaited):
         return None
     since = _since(reason, found, clock, watched=awaited or evident)
-    if since > clock.window:
+    if since > clock.window_start:
         return None
     reason = _placed(reason._replace(others=others), found)
     if not evident and (not awaited or _may_be_meant(culprit)):
@@ -49,7 +51,7 @@ def find_standstill(found: Graph, clock: Clock) -> Stall | None:
     return Stall([reason.at_most(wait.certainty) if wait and not evident else reason], since)
 
 
-def _has_a_reason(process: RankState) -> bool:
+def _is_excused(process: RankState) -> bool:
     """Whether the process waits for its user, or is in a call that is too recent to judge."""
     prompts = any(link.kind in _PROMPTS and not link.writing for link in chains.own(process))
     in_call = process.call is not None and process.call.kind != "teardown"
@@ -81,7 +83,7 @@ def _counts(reason: Reason, found: Graph, *, awaited: bool) -> bool:
     if not all(each.obstacles for each in reason.ranks):
         return False
     if requests.may_serve(job, found.idle):
-        return reason.cause is Cause.BLOCKED and not requests.could_come_to(culprit)
+        return reason.cause is Cause.BLOCKED and not requests.request_could_wake(culprit)
     have_met = any(rank.groups for rank in job.live)
     return have_met or (job.bare and reason.cause is Cause.BLOCKED)
 
@@ -134,7 +136,7 @@ def _placed(reason: Reason, found: Graph) -> Reason:
 def _pauses(process: RankState, since: float, clock: Clock) -> bool:
     """Whether the process is in a single sleep that will end while the standstill is short."""
     left = next((link.ends_in for link in chains.firm(process)[-1:]), None)
-    once = (activity.still_since(process, OWN_WAKEUPS) or 0.0) <= clock.window
+    once = (activity.still_since(process, OWN_WAKEUPS) or 0.0) <= clock.window_start
     return left is not None and once and clock.now - since + left < _LONGEST_PAUSE * clock.threshold
 
 

@@ -51,15 +51,15 @@ def _of_one_script(log: Log) -> Iterator[int]:
         each
         for each in log.of(Raised)
         if each.error and not each.logged and each.test is None
-        if (each.rooted and each.frames) or _is_unreadable(each)
+        if (each.rooted and each.frames) or _is_syntax_error(each)
         if role_of(each.error, each.message) == "own"
         if all(frame.file != "<string>" for frame in each.frames[-1:])
     ]
     named = any(s.rank is not None or s.pid or s.form in ("torchrun", "srun") for s in log.signs)
     alone = not named and not any(each.mixed for each in fatal) and (log.world_size or 1) == 1
     for one, other in itertools.pairwise(fatal):
-        if _is_unreadable(one) or _is_unreadable(other):
-            again = _is_unreadable(one) != _is_unreadable(other)
+        if _is_syntax_error(one) or _is_syntax_error(other):
+            again = _is_syntax_error(one) != _is_syntax_error(other)
         else:
             again = one.frames[-1].file == other.frames[-1].file
             again &= (one.error, one.frames[0]) != (other.error, other.frames[0])
@@ -68,7 +68,7 @@ def _of_one_script(log: Log) -> Iterator[int]:
             yield one.end + 1
 
 
-def _is_unreadable(raised: Raised) -> bool:
+def _is_syntax_error(raised: Raised) -> bool:
     """Whether it is a syntax error in the script itself, for which Python prints no traceback."""
     return raised.form == "bare" and raised.error in ("SyntaxError", "IndentationError")
 

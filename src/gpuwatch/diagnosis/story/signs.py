@@ -39,7 +39,7 @@ def is_a_cause(sign: Sign) -> bool:
     if not ends_a_process(sign) or isinstance(sign, Watchdog):
         return False
     if isinstance(sign, Exit):
-        sent = sign.told_to or sign.code in (-signal.SIGTERM, -signal.SIGABRT)
+        sent = sign.ended_by_launcher or sign.code in (-signal.SIGTERM, -signal.SIGABRT)
         return explains_itself(sign) or (sign.code < 0 and not sent)
     if isinstance(sign, Noted):
         return sign.known.role == "cause"

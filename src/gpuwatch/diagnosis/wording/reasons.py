@@ -210,7 +210,9 @@ def _held_up(reason: Reason, verdict: HangVerdict) -> Words:
     # the only long wait that programs make on purpose.
     leads = any(requests.awaits_orders(other, job) for other in job.live if other is not first)
     failed = verdict.proved or verdict.timed_out or reason.kind is Kind.STARTUP_HANG
-    by_design = leads and not failed and requests.could_come_to(first) and not requests.trains(job)
+    by_design = (
+        leads and not failed and requests.request_could_wake(first) and not requests.trains(job)
+    )
     predicate, advice = why(first, job, f"See what it waits for {place}.{_MUTE * by_design}")
     if reason.cause is Cause.LOOPS_WITHOUT_WORK:
         predicate, advice = why(

@@ -135,12 +135,12 @@ class Launchers(Reader):
         elif entry is not None and (match := _EXIT.match(text)):
             entry.code, entry.pid = int(match[1]), int(match[2])
             entry.first = stream in self._root
-            entry.told_to = (stream, entry.pid) in self._closing
+            entry.ended_by_launcher = (stream, entry.pid) in self._closing
             if known := self._by_pid.pop((stream, entry.pid), None):
                 known.rank, known.host = entry.rank, entry.host
             else:
                 self.log.add(entry, line)
-                if not entry.told_to:
+                if not entry.ended_by_launcher:
                     self._launched(line)
         elif self.busy and (match := _TITLE.match(text)):
             self.log.title = match[1]
@@ -160,7 +160,9 @@ class Launchers(Reader):
             name = "Killed" if match[5] else match[3]
             code = -messages.SIGNAL_TEXTS[name] if name else int(match[4])
             for task in _tasks(match[2]):
-                sign = Exit(form="srun", code=code, task=task, host=match[1], told_to=self._ending)
+                sign = Exit(
+                    form="srun", code=code, task=task, host=match[1], ended_by_launcher=self._ending
+                )
                 sign.out_of_memory = bool(match[5])
                 self.log.add(sign, line)
         elif "srun: Terminating" in text:
@@ -193,7 +195,9 @@ class Launchers(Reader):
         elif match := _SHELL.match(text):
             code, pid = -messages.SIGNAL_TEXTS[match[2] or match[3]], match[1] and int(match[1])
             if code != -signal.SIGTERM and (line.indent < 2 or pid):
-                sign = Exit(form="shell", code=code, pid=pid or None, told_to=self._ending)
+                sign = Exit(
+                    form="shell", code=code, pid=pid or None, ended_by_launcher=self._ending
+                )
                 self.log.add(sign, line)
         elif (match := _WRAPPER.search(text)) and (code := int(match[1])):
             self.log.add(Exit(form="wrapper", code=_with_signal(code)), line)

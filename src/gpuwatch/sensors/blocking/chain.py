@@ -101,7 +101,7 @@ def _completed(thread: Thread, step: Step, seen: Collection[int]) -> Step:
     if link.kind in _OWNERLESS and not known:
         if link.kind is not Blocker.SPIN:
             with contextlib.suppress(OSError, UnreadableError):
-                link = replace(link, ended=ended.feeder(thread, thread.py_frames, link.target))
+                link = replace(link, ended=ended.dead_waker(thread, thread.py_frames, link.target))
         holder = None if link.ended else _likeliest_holder(thread, link, seen)
         in_threading = link.ended or any(
             f.code.file.endswith("/threading.py") for f in thread.py_frames[:1]

@@ -27,7 +27,7 @@ _ANY_WAKER = "release|put|set_result"
 _Death = tuple[str, Thrown, Sequence[Frame]]  # "thread" or "task", its exception and traceback
 
 
-def feeder(thread: Thread, waiting: Sequence[PyFrame], call: str | None) -> Ended | None:
+def dead_waker(thread: Thread, waiting: Sequence[PyFrame], call: str | None) -> Ended | None:
     """The last thread or task to have died whose code would have ended the wait.
 
     `call` is the method that waits, such as "Queue.get".

@@ -45,7 +45,7 @@ def wait_in_event_loop(thread: Thread, call: Syscall) -> Step | None:
     threads = busy_worker(thread, lambda loop: loop.name == "thread pool")
     if among_tasks or awaited is None:
         waiting = [frame for task in chain for frame in task.frames]
-        link = replace(link, ended=ended.feeder(thread, waiting, link.target))
+        link = replace(link, ended=ended.dead_waker(thread, waiting, link.target))
     if link.target == "sleep":
         listens = outside is not None and outside.obstacle.for_requests
         return Step(replace(link, timed=True, for_requests=listens))

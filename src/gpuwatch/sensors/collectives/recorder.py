@@ -21,7 +21,7 @@ class RecorderSource(CollectiveSource):
     def read(self, sample: Sample) -> None:
         target, recorders, known = self.target, self.target.recorders, sample.before.groups
         recorders.read(sample.budget)
-        histories, others = recorders.sound, sample.state.collectives
+        histories, others = recorders.readable, sample.state.collectives
         if sample.wants_stacks or len(sample.before.activity) > 1:
             for history in histories:
                 with contextlib.suppress(UnreadableError):

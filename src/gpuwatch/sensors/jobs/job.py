@@ -91,7 +91,7 @@ class TrackedJob:
         recorders = (
             member.sensor.target.recorders for member in self.members.values() if member.readable
         )
-        self.agreement.compare([h for each in recorders for h in each.sound], len(self.members))
+        self.agreement.compare([h for each in recorders for h in each.readable], len(self.members))
 
     def read_logs(self) -> None:
         """Reads the logs of the ranks that failed into `stderr` and `output`.

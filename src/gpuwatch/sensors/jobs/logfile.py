@@ -18,12 +18,12 @@ def tail(fd: int, start: int = 0) -> str:
 class LogFile:
     """One rank's log file. Its methods can block, as a log is often on a network file system."""
 
-    def __init__(self, pid: int, kubelets: str | None = None) -> None:
-        """`kubelets` is the path of the kubelet's log for the process's container, if any.
+    def __init__(self, pid: int, kubelet_log: str | None = None) -> None:
+        """`kubelet_log` is the path of the kubelet's log for the process's container, if any.
 
         If the process's stderr is a pipe, the output most likely ends up in that log.
         """
-        self._pid, self._kubelets = pid, kubelets
+        self._pid, self._kubelets = pid, kubelet_log
         self._fd: int | None = None
         # The file's size when it was opened. Text before that may be from an earlier run.
         self._start = 0

@@ -27,7 +27,7 @@ class Output:
         # The job's secret values, to be masked in its output.
         self.secrets: frozenset[str] = frozenset()
 
-    def hidden(self, text: str | None) -> str | None:
+    def masked(self, text: str | None) -> str | None:
         return text and without_values(text, self.secrets)
 
     def skip(self, text: str | None) -> None:
@@ -44,8 +44,8 @@ class Output:
         if not failures or (not over and self._read_at > max(d.at for d in failures) + _AFTERWARDS):
             return
         self._read_at, text = time.monotonic(), read()
-        self.text = self.hidden(text.split(self._mark, 1)[-1] if text and self._mark else text)
-        writers = {self.hidden(own) or "": pid for own, pid in self.files}
+        self.text = self.masked(text.split(self._mark, 1)[-1] if text and self._mark else text)
+        writers = {self.masked(own) or "": pid for own, pid in self.files}
         texts = list(writers) or [self.text or ""]
         # The deaths of processes that share a file each carry its tail, and the latest has the
         # most.

@@ -21,6 +21,7 @@ from gpuwatch.sensors.jobs.job import Member, TrackedJob, describe, directory_of
 from gpuwatch.sensors.jobs.logfile import LogFile
 from gpuwatch.sensors.jobs.meetings import Meetings
 from gpuwatch.sensors.jobs.rank import RankSensor
+from gpuwatch.sensors.jobs.traced import TracedDeaths
 from gpuwatch.sensors.kernel import KernelEvidence
 from gpuwatch.sensors.kernel_log import KernelLog
 from gpuwatch.sensors.pods import PodEnds, placement_of
@@ -31,7 +32,6 @@ from gpuwatch.system.deadlines import Guard
 ENTRIES_PER_TICK = 512  # recorder entries decoded per tick, shared among all ranks
 _LINGER = 5.0  # seconds that an ended job is kept, so that its deaths are diagnosed
 _MANY_RANKS = 16
-_MAX_DEATHS = 1024
 _MAX_FOLLOWED, _MAX_LOGS = 16, 8
 
 
@@ -62,8 +62,7 @@ class JobTracker:
         self._jobs: list[TrackedJob] = []
         self._followed: dict[int, Followed] = {}
         self._had_ranks: set[int] = set()  # the followed processes below which ranks have ended
-        self._traced: list[Death] = []
-        self._unplaced: list[Death] = []
+        self._traced = TracedDeaths(keep_for=_LINGER)
 
     def follow(self, pid: int, followed: Followed) -> None:
         self._followed[pid] = followed
@@ -88,12 +87,12 @@ class JobTracker:
 
     def note(self, death: Death) -> None:
         """Queues a death that a tracer saw, for the next sample."""
-        self._traced.append(death)
+        self._traced.fresh.append(death)
 
     def sample(self) -> list[JobState]:
         exits = self._exits.collect()
         self._record(exits)
-        if hurried := bool(exits or self._traced):
+        if hurried := bool(exits or self._traced.fresh):
             self._read(stacks=True)  # before the launcher removes the survivors
         began = time.monotonic()
         self._discovery.scan(self._followed, self.on_gpus, only_followed=self._only_followed)
@@ -103,8 +102,7 @@ class JobTracker:
         self._read(stacks=hurried, skip=before if hurried else set())
         self.seconds = {"jobs": found - began, "recorder": time.monotonic() - found}
         self._record(self._exits.collect())
-        self._place_traced()
-        self._adopt_early_deaths()
+        self._traced.hand_to(self._jobs)
         self._annotate()
         self._read_logs()
         self._jobs = [job for job in self._jobs if job.solo or job.over_for() < _LINGER]
@@ -116,10 +114,10 @@ class JobTracker:
         if job is None:
             return ""
         if job.root is not None:
-            return job.output.hidden(self._followed[job.root].stderr()) or ""
+            return job.output.masked(self._followed[job.root].stderr()) or ""
         files = {member.log.identity: member.log for member in job.members.values()}
         texts = (log.read(from_before=True) for log in list(files.values())[:_MAX_LOGS])
-        return job.output.hidden("\n".join(texts)) or ""
+        return job.output.masked("\n".join(texts)) or ""
 
     def with_output(self, state: JobState) -> JobState:
         """Adds the tracebacks and the last complaint from a stuck job's output to its state.
@@ -351,52 +349,6 @@ class JobTracker:
                 if death.pid in job.employers:
                     job.employers[death.pid] = death
 
-    def _place_traced(self) -> None:
-        deaths, self._traced, self._unplaced = [*self._unplaced, *self._traced], [], []
-        for death in deaths:
-            lineage = {death.pid, *death.ancestors}
-            for job in self._jobs if death.stderr else ():
-                if job.root in lineage or not lineage.isdisjoint(job.members):
-                    death = replace(death, stderr=job.output.hidden(death.stderr))
-            for job in self._jobs:  # a followed process may be a rank of another job too
-                if death.pid in job.server_parts and (death.code or 0) > 0:
-                    job.employers[death.pid] = replace(death, rank=None)
-                if job.solo and job.root == death.pid and death.pid in job.members:
-                    job.members[death.pid].death = replace(death, rank=None)
-            for job in sorted(self._jobs, key=lambda job: job.solo):
-                if member := job.members.get(death.pid):
-                    member.death = replace(death, rank=None) if job.solo else death
-                    break
-                sibling = (death.collectives or death.rank is not None) and any(
-                    m.ancestors[:1] == death.ancestors[:1] for m in job.live.values()
-                )
-                if (
-                    death.pid in job.deaths
-                    or sibling
-                    or (job.root in lineage if job.solo else lineage & job.members.keys())
-                ):
-                    job.deaths[death.pid] = death
-                    if len(job.deaths) > _MAX_DEATHS:
-                        _forget_one(job)
-                    break
-            else:
-                # A short-lived process can die before gpuwatch is told to follow it.
-                if time.monotonic() - death.at < _LINGER:
-                    self._unplaced.append(death)
-
-    def _adopt_early_deaths(self) -> None:
-        """Adds to each job the ranks that died before any of their peers was found."""
-        solos = {job.root: job for job in self._jobs if job.solo}
-        for job in self._jobs:
-            if not job.solo and job.root in solos:
-                parents = {member.ancestors[:1] for member in job.members.values()}
-                born = min(m.sensor.stat.start for m in job.members.values()) / procfs.TICKS
-                born -= time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
-                for pid, death in solos[job.root].deaths.items():
-                    is_rank = death.collectives or death.rank is not None
-                    if is_rank and death.ancestors[:1] in parents and death.at > born:
-                        job.deaths[pid] = death
-
     def _annotate(self) -> None:
         members = [member for job in self._jobs for member in job.members.values()]
         self._kernel.poll(member.cgroup for member in members if member.cgroup)
@@ -411,9 +363,3 @@ class JobTracker:
             for pid, death in job.deaths.items():
                 if not death.kernel_line:
                     job.deaths[pid] = self._kernel.annotate(death, cgroup, ())
-
-
-def _forget_one(job: TrackedJob) -> None:
-    """Drops the oldest death that has no stack, or else the oldest death, so crashes go last."""
-    plain = (pid for pid, death in job.deaths.items() if death.stack is None)
-    del job.deaths[next(plain, next(iter(job.deaths)))]

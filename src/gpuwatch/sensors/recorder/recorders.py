@@ -132,12 +132,12 @@ class Recorders:
         return next((environment[name].lower() for name in names if name in environment), "")
 
     @property
-    def sound(self) -> list[History]:
+    def readable(self) -> list[History]:
         return [history for name, history in self.histories.items() if name not in self.problems]
 
     @property
     def collectives(self) -> tuple[Collective, ...]:
-        return sum((history.collectives for history in self.sound), ())
+        return sum((history.collectives for history in self.readable), ())
 
     @property
     def state(self) -> Literal["on", "off", "unused", "unreadable"]:
