@@ -43,3 +43,22 @@ def test_a_late_host_is_found_from_snapshots(box):
     (incident,) = report["incidents"]
     assert (status, named(incident)) == (0, ("straggler", [(1, "augment")]))
     assert incident["summary"].endswith("waiting for rank 1, on beta")
+
+
+def test_a_straggler_keeps_its_id_across_a_restart_and_ends_when_it_catches_up(
+    box, sees_other_jobs
+):
+    start(box, "ddp", 3, "chronic")
+    daemon = box.daemon("--no-stress", stall_after=2)
+
+    def stragglers():
+        return [each for each in daemon.incidents() if each["kind"] == "straggler"]
+
+    (before,) = wait_for(stragglers, "the straggler", 120, pause=0.3)
+    daemon.process.kill()
+    daemon.process.wait()
+    daemon, seen = box.daemon("--no-stress", stall_after=2), steps(box)
+    wait_for(lambda: steps(box) > seen + 40, "more late steps")
+    assert [(each["id"], each["resolved_at"]) for each in stragglers()] == [(before["id"], None)]
+    (box.directory / "go").unlink()
+    wait_for(lambda: all(each["resolved_at"] for each in stragglers()), "its end", pause=0.3)

@@ -30,7 +30,7 @@ from gpuwatch.sensors.jobs.sources import PERMISSION_REMEDY
 from gpuwatch.sensors.sampling.profiler import Plan, Profiler
 
 _PLAN = Plan(pause=0.01, share=0.1, kept=60_000)
-_TICK = 3.0  # seconds
+_TICK = 3.0  # seconds between checks for a hang, while a job with no GPU is profiled
 _LAST_ROUND = 3.0  # seconds to wait for the last samples, in case a read is stuck
 
 

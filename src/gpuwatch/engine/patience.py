@@ -6,7 +6,7 @@ from gpuwatch.model import frames
 from gpuwatch.model.collectives import gaps_between, usual_pause
 from gpuwatch.model.jobs import JobState, RankState
 
-_QUIET = 1.5  # seconds
+_QUIET = 1.5  # seconds with no collective, after which a rank's waits are looked into
 
 
 def needs_a_look(process: RankState, now: float, stall_after: float) -> bool:

@@ -20,7 +20,8 @@ from gpuwatch.model.machine import MachineState
 from gpuwatch.model.runs import Run
 from gpuwatch.sensors.jobs.tracker import Followed
 
-SETTLE_DEADLINE, SETTLE_PAUSE = 25.0, 0.1  # seconds
+# The most seconds to wait for the verdict on a trial that has ended, and the pause between checks.
+SETTLE_DEADLINE, SETTLE_PAUSE = 25.0, 0.1
 
 
 class Trials:

@@ -20,7 +20,9 @@ from gpuwatch.model.incidents import Incident
 from gpuwatch.model.report import Source
 
 T = TypeVar("T")
-_RETRY, _PRUNE_EVERY, _DAMAGE_SHOWN = 2.0, 3600.0, 86400.0  # seconds
+_RETRY = 2.0  # seconds before a store that has failed is tried again
+_PRUNE_EVERY = 3600.0  # seconds between deletions of old incidents
+_DAMAGE_SHOWN = 86400.0  # seconds for which the replacement of a damaged store is reported
 _MAX_UNSAVED = 200  # the most resolved incidents that wait in memory; open ones are all kept
 _LONGEST_TURN = 1.0  # seconds to wait for another watch to release the lock
 _REMEDY = "Incidents are kept in memory, and stored once that is fixed. Or set GPUWATCH_STATE_DIR."

@@ -4,8 +4,8 @@ from gpuwatch.model.incidents import SEVERITY_ORDER, Finding, Incident
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.report import wall_time
 
-_SAME_EVENT = 5.0  # seconds
-_FRESH_CAUSE = 12.0  # seconds
+_SAME_EVENT = 5.0  # seconds within which two reports are taken to be of one event
+_FRESH_CAUSE = 12.0  # seconds for which an incident can be the cause of a new failure
 
 
 def is_milder(finding: Finding, other: Finding) -> bool:

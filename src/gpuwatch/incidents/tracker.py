@@ -42,7 +42,9 @@ from gpuwatch.system import procfs
 # Seconds that a condition may go unseen, so that one odd reading does not close and reopen it.
 _GRACE = 1.5
 _HISTORY = 50
-_RUNS_HEAD_START, _CAUSES_HEAD_START, _SAME_DEATH = 10.0, 4.0, 60.0  # seconds
+_RUNS_HEAD_START = 10.0  # seconds that a daemon gives `gpuwatch run` to store a failure first
+_CAUSES_HEAD_START = 4.0  # seconds that a failure waits for the incident that caused it
+_SAME_DEATH = 60.0  # seconds of stored incidents that are searched for the same failure
 _REFRESH = 30.0  # seconds between saves of a condition that takes a while to find
 _UNREAD = Source(
     "incidents",
@@ -185,7 +187,9 @@ class IncidentTracker:
         elif now > entry.stands_until:
             if not entry.resumed:
                 return True
-            if self._history:  # from the next tick on, a milder finding may take its place
+            # The incident was inherited from before a restart and has not been found again. From
+            # the next tick on it is treated as any other, so a milder finding may replace it.
+            if self._history:
                 entry.resumed, entry.missed = False, 0
         return False
 

@@ -3,7 +3,8 @@
 from gpuwatch.model.gpus import Gpu
 from gpuwatch.model.jobs import GpuMode
 
-_FULL, _NO_TRAFFIC, _SOME_WORK = 95, 1, 5  # percent
+# In percent: a fully busy GPU, memory traffic that counts as none, and the least use that is work.
+_FULL, _NO_TRAFFIC, _SOME_WORK = 95, 1, 5
 # A GPU whose kernel only spins usually draws less than _IDLE_POWER of its power limit. For a card
 # with a limit below _SMALL_CARD watts, the share is _SMALL_CARDS_POWER.
 _IDLE_POWER, _SMALL_CARD, _SMALL_CARDS_POWER = 0.4, 100, 0.6

@@ -21,8 +21,8 @@ def profile_lines(profile: TimeProfile) -> list[Line]:
     """Each phase with its share, beside its costliest lines."""
 
     def rows(name: str, share: str, lines: list[HotLine]) -> list[tuple[str, ...]]:
-        cells = [(f"{line.share:>4.0%}", str(line.frame)) for line in lines] or [("", "")]
-        return [(name * (not n), share * (not n), *each) for n, each in enumerate(cells)]
+        cells = [f"{line.share:>3.0%}  {line.frame}" for line in lines] or [""]
+        return [(name * (not n), share * (not n), cell) for n, cell in enumerate(cells)]
 
     table = [
         row
@@ -30,4 +30,5 @@ def profile_lines(profile: TimeProfile) -> list[Line]:
         for row in rows(phase, f"{share:>4.0%}", [x for x in profile.lines if x.phase is phase])
     ]
     table += rows("its workers", "", list(profile.worker_lines)) if profile.worker_lines else ()
-    return [Line(text, indent=2, cut=True) for text in columns(table)]
+    heading = ("phase", "time", "costliest lines")
+    return [Line(text, indent=2, cut=True) for text in columns([heading, *table])]

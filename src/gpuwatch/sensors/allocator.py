@@ -19,7 +19,7 @@ from gpuwatch.system.memory import Memory, UnreadableError
 
 LIBRARY = "libc10_cuda.so"
 _SYMBOL = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
-_SEARCH_PAUSE = 2.0  # seconds
+_SEARCH_PAUSE = 2.0  # seconds between searches for an allocator that is not yet in use
 _ALLOCATOR_WORDS, _DEVICE_BYTES, _MOST_DEVICES = 4096, 4096, 64
 _ATTEMPTS = 3  # a read can catch the statistics half updated
 # A Stat is four words: current, peak, ever allocated and ever freed.

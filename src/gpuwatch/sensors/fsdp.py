@@ -19,7 +19,7 @@ from gpuwatch.system.memory import UnreadableError
 
 _FSDP = "/distributed/fsdp/"
 _CALLED = re.compile(r"\bself\.([\w.\[\]]+)\(")
-_LAST = 32  # entries
+_LAST = 32  # how many of a rank's latest collectives get their module's name
 Modules = dict[tuple[str, int], str]  # by an entry's backend and id
 
 

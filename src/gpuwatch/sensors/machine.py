@@ -21,7 +21,7 @@ from gpuwatch.sensors.ports import PortSensor
 from gpuwatch.sensors.processes import Membership, ProcessSensor
 from gpuwatch.system import procfs
 
-_SAME_XID = 5.0  # seconds
+_SAME_XID = 5.0  # seconds within which NVML's event and a kernel line are taken for one Xid
 
 
 class MachineSensor:

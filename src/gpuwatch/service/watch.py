@@ -17,7 +17,7 @@ from gpuwatch.model.text import duration
 from gpuwatch.stress.schedule import Schedule
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
-_STALE = 30.0  # seconds
+_STALE = 30.0  # seconds after which the last report is too old to serve as current
 _LONGEST_PAUSE = 10.0  # between ticks, so that a long interval is not taken for a stuck loop
 
 

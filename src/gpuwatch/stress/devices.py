@@ -101,7 +101,7 @@ def intruded(devices: Devices, gpus: Sequence[Gpu], own_processes: int) -> bool:
     uuids = {gpu.uuid for gpu in devices.gpus}
     pids = {p.pid for gpu in gpus if gpu.uuid in uuids for p in gpu.computing}
     lineages = [procfs.ancestors(pid) for pid in pids]
-    # In a container, NVML gives the host's pids, which can't be looked up here. So there is an
-    # intruder if there are more such pids than the trials have processes.
+    # In a container, NVML gives the host's pids, which can't be looked up here. So another job is
+    # on the GPU if there are more such pids than our own stress trials have processes.
     unknown = sum(not lineage for lineage in lineages)
     return unknown > own_processes or any(chain and os.getpid() not in chain for chain in lineages)

@@ -12,7 +12,7 @@ from gpuwatch.service.client import fetch
 from gpuwatch.tui.backend.feed import DaemonFeed, Feed
 from gpuwatch.tui.backend.threads import in_background
 
-_FIRST_ANSWER = 0.3  # seconds
+_FIRST_ANSWER = 0.3  # seconds that the UI waits at start-up to learn whether a daemon runs
 
 
 def run_ui(settings: Config) -> int:

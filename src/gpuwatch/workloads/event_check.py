@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from .trial import require
 
-_LONGEST_LAG = 1.0  # seconds
+_LONGEST_LAG = 1.0  # seconds that an event may take to show as complete
 
 
 class Streams(Protocol):

@@ -87,9 +87,9 @@ def test_traffic_on_a_socket_is_work(timed, wakes, expected):
     [
         ({"own_alarm": True}, "Its tasks await"),
         ({"target": "10.0.0.1:29500"}, "job's store"),
-        ({"target": "10.0.0.1:29500", "stage": "connecting"}, "Check that server"),
-        ({"target": "10.0.0.1:443"}, "Check that server"),
-        ({}, "Check that server"),
+        ({"target": "10.0.0.1:29500", "stage": "connecting"}, "Check the server"),
+        ({"target": "10.0.0.1:443"}, "Check the server"),
+        ({}, "Check the server"),
     ],
 )
 def test_only_a_server_is_called_one(socket, advice):

@@ -15,8 +15,8 @@ from gpuwatch.model.obstacles import Blocker
 # A rank is busy if it uses more than these. An idle rank's timers and loggers use less.
 _BUSY_CPU = 0.03  # of one core
 _BUSY_IO = 4096  # bytes per second
-_TWO_SAMPLES = 0.4  # seconds
-_RECENT = 8  # samples
+_TWO_SAMPLES = 0.4  # seconds for which a rank must be watched to tell if it transfers data
+_RECENT = 8  # the fewest samples in which a socket's wakeups are counted
 OWN_WAKEUPS = 3  # wakeups to allow for, as capturing native stacks wakes a blocked thread
 
 

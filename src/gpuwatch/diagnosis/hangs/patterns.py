@@ -11,7 +11,7 @@ from gpuwatch.model.messages import role_of
 from gpuwatch.model.secrets import without_secrets
 from gpuwatch.model.stacks import Frame, is_stdlib
 
-_HISTORY = 512  # calls
+_HISTORY = 512  # how many of a rank's earlier calls are searched for a pattern
 _REPEATS = 2  # times that a call must have followed another, for that to be a pattern
 
 

@@ -62,9 +62,9 @@ def dumped_too_early(groups: Groups, waits: Mapping[int, Wait]) -> set[int]:
 
 
 def _late_senders(groups: Groups) -> Iterator[int]:
-    """Senders whose dumps were written before they sent.
+    """The ranks whose recorder dump was written before they made a send that a peer waits for.
 
-    Transfers share no sequence numbers, so only clocks can show that.
+    A send and its receive have no sequence number in common, so only timestamps can show that.
     """
     ranks = groups.job.ranks
     for rank in ranks:

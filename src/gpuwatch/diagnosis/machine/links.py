@@ -16,7 +16,8 @@ from gpuwatch.model.machine import MachineSettings, MachineState, MachineVerdict
 _FLAPS, FLAP_WINDOW = 3, 3600.0  # a port flaps if it goes down this often within these seconds
 _BOOTING = 300.0  # seconds of uptime in which the fabric manager may still be starting
 _REGISTERING = 12  # the time allowed for registering with the fabric, as a multiple of `sustained`
-_BUSY = 10  # GPU utilisation, in percent
+# From this utilisation in percent a GPU is not saving power, so a narrow PCIe link is a fault.
+_BUSY = 10
 
 
 class _Rises:

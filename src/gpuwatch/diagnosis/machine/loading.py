@@ -63,8 +63,9 @@ class Loading:
         return past
 
     def explains(self, pid: int, *, on_host: bool) -> bool:
-        """Whether loading explains the growth.
+        """Whether a process's memory grows because it is loading data, and so is no leak.
 
-        Before its first step, a job may also build data in host memory without reading any.
+        Growth in host memory before the first step counts as loading even if nothing is read, as a
+        job may generate its data.
         """
         return pid in self._reading or (on_host and pid in self._preparing)

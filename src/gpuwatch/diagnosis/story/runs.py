@@ -92,7 +92,7 @@ def _between(log: Log, first: int, end: int) -> Log:
 
 
 class _Part:
-    """The lines from one possible start to the next."""
+    """A stretch of a log, from one line at which a run of the job may begin to the next."""
 
     def __init__(self, log: Log) -> None:
         self.log, self.life = log, Life(log)

@@ -42,8 +42,8 @@ _BYTES = re.compile(r"op\.nbytes\. (\d+) vs (\d+)")
 _VARYING = re.compile(r"\S*[\d/]\S*|'[^']*'|\"[^\"]*\"")
 _NAMED_RANK = re.compile(r"(?:task:|^|, ?)(\d{1,7})")
 _FROM_DUMPS = (
-    "To find out, analyze the job's recorder dumps (TORCH_FR_DUMP_TEMP_FILE sets their path), "
-    "or watch it with `gpuwatch run`."
+    "To find out, run `gpuwatch analyze` on the job's Flight Recorder dumps "
+    "(TORCH_FR_DUMP_TEMP_FILE sets their path), or start the job with `gpuwatch run`."
 )
 
 

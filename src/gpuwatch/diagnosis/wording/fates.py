@@ -174,7 +174,8 @@ def _crash(fate: Fate, aftermath: Aftermath) -> Words:
         # frames leaves out Python's in any case.
         caller = ", on a thread that runs no Python" if traced else ""
         caller = f", called from {own}" if (own := user_frame(frames)) else caller
-        advice = f"The fault is in native code{caller}. Send this stack to that code's authors."
+        then = "Check that call's arguments. If they are right, report" if own else "Report"
+        advice = f"The fault is in native code{caller}. {then} it to the library's authors."
     return Words(text, advice)
 
 

@@ -140,7 +140,8 @@ def _clause(link: Obstacle, waiter: int, rank: RankState, job: JobState) -> str:
             itself = party is not None and party.pid == waiter
             text = _on_pipe(link, "another thread of the same process" if itself else holder)
         case Blocker.SOCKET:
-            text = _on_socket(link, holder)
+            itself = party is not None and party.pid == waiter
+            text = _on_socket(link, "the same process" if itself else holder)
         case Blocker.FILE:
             verb = "write" if link.writing else "read"
             text = f"waits to {verb} {target}, on the mount {link.mount}"
@@ -272,7 +273,10 @@ def _about_lock_file(link: Obstacle) -> str:
 _SAME_ORDER = "Threads that take the same locks must take them in the same order."
 _HAND_OVER = "Catch that error and pass it on to the code that waits, or give the wait a timeout."
 _AFTER_A_DEATH = {
-    Blocker.WORKER: "Look for a crash or an out-of-memory kill. ProcessPoolExecutor would raise.",
+    Blocker.WORKER: (
+        "Look for a crash or an out-of-memory kill. Unlike a Pool, ProcessPoolExecutor raises "
+        "an error when it loses a process."
+    ),
     Blocker.LOCK: "Whatever is ended while it holds a lock leaves it locked. Let it finish first.",
 }
 _REMEDIES = {
@@ -280,7 +284,7 @@ _REMEDIES = {
     Blocker.MISSING_FILE: "Check whatever should make that file, and that it uses the same path.",
     Blocker.FILE: "That file system does not answer. Check its server or device, and dmesg.",
     Blocker.PIPE: "Check what should be at the pipe's other end.",
-    Blocker.SOCKET: "Check that server and the route to it, and give the call a timeout.",
+    Blocker.SOCKET: "Check the server at that address, and give the request a timeout.",
     Blocker.TERMINAL: "Answer the prompt, or take it out: under a launcher nobody may see it.",
     Blocker.DEBUGGER: "Remove the breakpoint before that line, or set PYTHONBREAKPOINT=0.",
     Blocker.CHILD: "End that child, or give the call a timeout.",

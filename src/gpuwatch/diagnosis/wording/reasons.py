@@ -349,8 +349,6 @@ def _earlier_kernel(rank: RankState | None) -> str:
 def setting_that_tells(backend: str) -> str:
     """A sentence that names the setting that would show which rank's GPU is stuck."""
     if backend == "nccl":
-        return "With TORCH_NCCL_ENABLE_TIMING=1 gpuwatch can name that rank."
-    return (
-        "With CUDA_LAUNCH_BLOCKING=1 gpuwatch can name that rank and the kernel's line; "
-        "TORCH_NCCL_ENABLE_TIMING does not record it from torch 2.15 on."
-    )
+        return "With TORCH_NCCL_ENABLE_TIMING=1 gpuwatch can name the rank whose GPU is stuck."
+    # From torch 2.15 on, the recorder no longer notes when a call starts on the GPU.
+    return "With CUDA_LAUNCH_BLOCKING=1 gpuwatch can name the stuck kernel's rank and line."

@@ -34,7 +34,8 @@ _KINDS: tuple[type[Reader], ...] = (
 )
 _CUES = Cues([*(kind.CUES for kind in _KINDS), course.CUES])
 _COURSE = 1 << len(_KINDS)
-_HEAD, _TAIL = 1 << 13, 1 << 17  # bytes
+# Bytes at a log's start whose lines are all read, and bytes at its end that are kept.
+_HEAD, _TAIL = 1 << 13, 1 << 17
 _INSIDE_A_REPORT = re.compile(rb'File \\?"|what\(\):|Error: |0x[0-9a-f]{4}')
 # A shell's trace of a command, or the name of a test that did not fail.
 _QUOTES = re.compile(

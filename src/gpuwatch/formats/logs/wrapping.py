@@ -7,7 +7,8 @@ from collections.abc import Sequence
 _TERMINALS = range(72, 241)  # the widths that a terminal may have
 _MARGINS = (72, 76, 78, 80, 100, 120, 132)  # the usual widths of programs that wrap at words
 _LONGEST_WORD = 70
-_JUDGED = 1 << 16  # the bytes at the start of a block from which the width is judged
+# The column at which a piece of a log was wrapped is worked out from this many of its first bytes.
+_JUDGED = 1 << 16
 _DIGITS = re.compile(r"\d+")
 # The end of a rule, a table's row or a progress bar. These fill the terminal's width without having
 # been wrapped.

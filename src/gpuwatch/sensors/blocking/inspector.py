@@ -30,7 +30,7 @@ from gpuwatch.system.memory import UnreadableError
 # The least and the most seconds between looks at a rank. The pause grows while nothing changes.
 _AGAIN_AFTER = 0.2, 5.0
 _OPTIMIZER = re.compile("Optim|Adam|SGD|RMSprop|Ada[a-z]|Lion|Lamb|LAMB|Muon|LBFGS")
-_WORKING = 0.03  # of one core
+_WORKING = 0.03  # the share of one core above which another process counts as working
 
 
 class Inspector:

@@ -10,7 +10,7 @@ from gpuwatch.sensors.blocking.subjects import Step, Thread
 from gpuwatch.sensors.cpython.instances import attributes, members
 from gpuwatch.system.procfs import Syscall
 
-_LOST = Ended("worker", "no worker has the task any more")
+_LOST = Ended("pool worker", "the task that it had taken is lost")
 
 
 def wait_for_worker(thread: Thread, call: Syscall) -> Step | None:

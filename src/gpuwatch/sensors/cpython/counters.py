@@ -11,7 +11,7 @@ from gpuwatch.system.memory import UnreadableError
 
 COUNTER = re.compile(r"(?i)(^|[._])(steps?|i|it|iter|iter_num|iteration|batch_idx|batch_index)$")
 _OF_FRAMEWORKS = ("step", "batch_idx")
-_REMEMBERED = 512  # functions
+_REMEMBERED = 512  # functions whose variables' names are cached
 
 
 class Counters:

@@ -47,7 +47,8 @@ class PyThread(NamedTuple):
     # main thread.
     pthread: int
     state: int  # the address of its PyThreadState
-    request: str | None = None  # the name of the task whose frames were added to its own
+    # If `frames` includes those of an asyncio task that handles a request, this is the task's name.
+    request: str | None = None
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from gpuwatch.sensors.cpython.objects import Code
 from gpuwatch.system.memory import UnreadableError
 
 _INNERMOST = 16  # frames whose variables are compared
-_REMEMBERED = 256  # functions
+_REMEMBERED = 256  # functions whose variables are kept from the last sample
 _COUNTERS = 16  # the most variables of one function whose values are read
 
 
@@ -41,7 +41,8 @@ class Places:
     def _state(self, python: Interpreter, frame: PyFrame) -> object:
         """The parts of a frame that are compared between samples.
 
-        A loop's counter goes back and forth between two addresses, so its value is read too.
+        CPython reuses the memory of freed ints, so a loop's counter can be at the same address in
+        two samples. Its value is therefore read too.
         """
         addresses = python.variables(frame)
         pairs = enumerate(zip(self._last.get(frame.code, ()), addresses, strict=False))

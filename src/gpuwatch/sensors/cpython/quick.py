@@ -8,7 +8,7 @@ from gpuwatch.sensors.cpython.interpreter import MAX_FRAMES, Interpreter
 from gpuwatch.system.memory import UnreadableError
 
 RawStack = tuple[tuple[int, int], ...]  # each frame's code and position, innermost first
-_PAGE, _WINDOW = 4096, 16384  # bytes
+_PAGE, _WINDOW = 4096, 16384  # bytes: a memory page, and how much is copied in one read
 # Bytes of a generation, and of the statistics, in the garbage collector's state.
 _GENERATION, _STATISTICS = 24, 72
 

@@ -14,7 +14,7 @@ from gpuwatch.sensors.cpython import cells
 from gpuwatch.sensors.cpython.interpreter import Interpreter, PyFrame
 from gpuwatch.system import userfiles
 
-_LONGEST_BLOCK = 80  # lines
+_LONGEST_BLOCK = 80  # the most lines of one block of source that are read
 
 
 def _read(pid: int, file: str, line: int | None) -> list[str]:

@@ -9,7 +9,7 @@ from gpuwatch.sensors.cpython.objects import Objects
 from gpuwatch.system.memory import UnreadableError
 
 _DEPTH, _WIDTH = 3, 16
-_SMALL_OBJECT = 48  # bytes
+_SMALL_OBJECT = 48  # bytes assumed for an object whose size is not read
 # A c10::TensorImpl has its storage and its autograd history after two words. A c10::StorageImpl
 # has the type of its device and its size after five.
 _TENSOR, _STORAGE = struct.Struct("<16xQQ"), struct.Struct("<40xB7xq")

@@ -18,7 +18,8 @@ from gpuwatch.system.memory import UnreadableError
 
 _HELPERS = 4  # the most workers and other threads that are sampled, taking turns
 _KEPT_HELPERS, _KEPT_COUNTS = 64, 256
-_HELP_EVERY, _COUNT_EVERY, _LOOK_EVERY = 3, 25, 50  # rounds
+# Once in so many rounds, a helper is sampled, steps are counted, and new helpers are looked for.
+_HELP_EVERY, _COUNT_EVERY, _LOOK_EVERY = 3, 25, 50
 _NO_WORKER = re.compile(rb"resource_tracker|compile_worker|wandb|tensorboard")
 _COMPILES = "torch._dynamo.convert_frame", "FRAME_COMPILE_COUNTER"
 

@@ -13,7 +13,8 @@ from gpuwatch.sensors.target import Target
 from gpuwatch.system.kubernetes import host_name
 
 _PLAN = Plan(pause=0.025, share=0.02, kept=600, whole_life=False)
-_REFRESH, _UNASKED = 1.0, 4.0  # seconds
+_REFRESH = 1.0  # seconds between updates of the profile
+_UNASKED = 4.0  # sampling stops once no page has asked for the profile for so many seconds
 
 
 class LiveProfile:

@@ -28,7 +28,7 @@ FILTERS: dict[str, Callable[[Incident], bool]] = {
     "node": lambda incident: incident.scope == "node",
 }
 _ALL, _LATEST = 20_000, 200  # how many are read at first, and then to catch up
-_CATCH_UP = 10.0  # seconds
+_CATCH_UP = 10.0  # seconds between reads of the newest incidents
 _PREVIEW = 13
 Entry = tuple[Incident, str]  # an incident, and the text that a search looks in
 
