@@ -33,7 +33,7 @@ def test_any_python_process_can_be_profiled(box):
     process = box.start([sys.executable, "tool.py"], stdout=subprocess.PIPE)
     process.stdout.readline()
     done = box.gpuwatch("profile", process.pid, "--for", "1")
-    assert done.stdout.split("\n")[1].split() == ["other", "100%", "100%", "tool.py:3", "in", "nap"]
+    assert done.stdout.split("\n")[2].split() == ["other", "100%", "100%", "tool.py:3", "in", "nap"]
     assert (done.returncode, "INFO" in done.stdout) == (0, False)
 
 
