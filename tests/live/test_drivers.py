@@ -148,6 +148,17 @@ def test_traffic_and_shares_are_read_and_a_slow_call_delays_nothing(box, driver)
     assert incident["summary"].startswith("GPU 0 has lost NVLink 1, and has had 1 NVLink recovery")
 
 
+def test_only_one_of_several_releases_at_once_runs_its_command(box):
+    command = [BIN / "gpuwatch", "release", "--", "cat"]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    started = [box.start(command, **pipes) for _ in range(4)]
+    wait_for(lambda: sum(each.poll() is None for each in started) == 1, "three refusals")
+    said = [each.communicate()[1] for each in started]
+    assert sorted(each.returncode for each in started) == [0, 3, 3, 3]
+    assert sum("another `gpuwatch release` is running" in text for text in said) == 3
+    assert box.gpuwatch("release", "--", "true").returncode == 0
+
+
 def test_an_xid_that_needs_a_reset_outlasts_the_hold_until_it_is_reset(box, driver):
     (box.scratch / "nvidia-smi").write_text("#!/bin/sh\n")
     (box.scratch / "nvidia-smi").chmod(0o755)

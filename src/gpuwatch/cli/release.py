@@ -24,10 +24,10 @@ _LONGEST_WAIT = 12.0  # seconds for the probes to exit. A daemon's ticks are at 
 def run_released(command: Sequence[str]) -> int:
     path = config.release_paths()[0]
     with contextlib.ExitStack() as stack:
-        if release.is_requested([path]):
-            raise UserError("another `gpuwatch release` is running; wait for it to end")
         try:
             stack.enter_context(release.requested(path))
+        except BlockingIOError:
+            raise UserError("another `gpuwatch release` is running; wait for it to end") from None
         except OSError as error:
             raise UserError(f"can't write {path}: {error.strerror}. Run it as root.") from None
         deadline = time.monotonic() + _LONGEST_WAIT

@@ -6,6 +6,7 @@ only read the file can't make the request.
 
 import contextlib
 import fcntl
+import functools
 import os
 import struct
 import tempfile
@@ -28,17 +29,21 @@ def is_requested(paths: Iterable[Path]) -> bool:
 def requested(path: Path) -> Iterator[None]:
     """Holds the request for the length of the block.
 
-    The file is locked under a temporary name, so nobody else can open it before the lock is held.
+    Raises BlockingIOError if another process holds it. Requesters take turns by a second file,
+    which only its owner can open: any user could put a read lock on the request's own file, and so
+    keep everyone from locking it. For the same reason, that file is locked under a temporary name.
     """
     if not path.parent.is_dir():
-        path.parent.mkdir(parents=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.parent.chmod(0o755)
-    fd, draft = tempfile.mkstemp(dir=path.parent)
-    try:
-        fcntl.lockf(fd, fcntl.LOCK_EX)
-        os.fchmod(fd, 0o644)
-        os.replace(draft, path)
-        yield
-    finally:
-        path.unlink(missing_ok=True)
-        os.close(fd)
+    with open(f"{path}.turn", "wb", opener=functools.partial(os.open, mode=0o600)) as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fd, draft = tempfile.mkstemp(dir=path.parent)
+        try:
+            fcntl.lockf(fd, fcntl.LOCK_EX)
+            os.fchmod(fd, 0o644)
+            os.replace(draft, path)
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+            os.close(fd)
