@@ -83,7 +83,9 @@ def report(results):
             strike |= {"score": Score(**strike["score"]), "program": result["program"]}
             strikes.append(strike)
             if miss := strike["score"].miss:
-                kind = f"{result['program']}, {strike['victim']}, {strike['truth']['fault']}"
+                plan = plan_of(what)
+                fault = f"{strike['victim']}, {strike['truth']['fault']}"
+                kind = f"{plan.program}, {plan.watcher}, {fault}"
                 failures.append((kind, f"seed {what}, strike {number}: {miss}"))
         where = f"seed {what}" if isinstance(what, int) else "healthy run"
         failures += [

@@ -5,7 +5,7 @@ import math
 
 import pytest
 from msgspec.structs import replace
-from real.catalogue import STALL_AFTER
+from real.catalogue import STALL_AFTER, plan_of
 from real.recording import load, replay
 from real.scoring import Truth, is_alarm, is_known_miss, score
 from support.analysis import DATA
@@ -41,9 +41,9 @@ def verdicts(name, ticks, shift=0.0):
 def strikes():
     for name in NAMES:
         for number, strike in enumerate(recorded(name)[0]["strikes"]):
-            fault, program = strike["truth"]["fault"], name.rpartition("-")[0]
-            known = is_known_miss(program, strike["victim"], fault)
-            marks = [pytest.mark.xfail(reason="a known miss")] * known
+            fault, plan = strike["truth"]["fault"], plan_of(int(name.rpartition("-")[2]))
+            known = is_known_miss(plan.program, plan.watcher, strike["victim"], fault)
+            marks = [pytest.mark.xfail(reason="a known miss", strict=True)] * known
             if fault != "slow":  # a recording has no profile
                 yield pytest.param(name, number, marks=marks, id=f"{name}: {fault}")
 
@@ -56,9 +56,7 @@ def test_a_fault_gets_its_process_line_and_cause(name, number):
 
 
 @pytest.mark.parametrize("name", HEALTHY)
-def test_a_healthy_run_is_quiet(name, request):
-    if is_known_miss(name.rpartition("-")[0], "false alarm"):
-        request.applymarker(pytest.mark.xfail(reason="a known false alarm"))
+def test_a_healthy_run_is_quiet(name):
     assert recorded(name)[1] and verdicts(name, recorded(name)[1]) == [None]
 
 
