@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import statistics
 import sys
 import tempfile
@@ -13,6 +14,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support import processes
 
 __all__ = ["installed", "processes", "sandbox", "spread", "table"]
+
+# A benchmark that is told to end unwinds as on Ctrl-C, so that it ends the processes it started.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def installed(program):
