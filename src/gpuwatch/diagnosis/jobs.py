@@ -28,6 +28,7 @@ class _History:
     hangs: HangHistory = field(default_factory=HangHistory)
     alert: Finding | None = None  # the last hang finding of warning or worse, while it lasts
     found_at: float = 0.0  # when a hang was last found
+    before_leaving: Finding | None = None  # the alert that stood when the job began to exit
     failed: bool = False  # the job's failure has been reported, so later ones are consequences
     reported: set[int] = field(default_factory=set)
     watched_from: float = math.inf
@@ -139,6 +140,7 @@ class JobDiagnosis:
             # A rank that has just started moving again looks merely slow for a moment.
             return [history.alert]
         finding = hang_finding(hang) if hang else self._unless_disproved(job, now, history)
+        finding = _before_an_interrupt(job, finding, now, history)
         history.alert = finding if finding and finding.severity != "info" else None
         history.found_at = now if hang else history.found_at
         return [finding] if finding else []
@@ -172,6 +174,26 @@ class JobDiagnosis:
             hang = diagnose_hang(job, now, self.settings, history.hangs)
             findings += self._hang(job, hang, now, history)
         return findings
+
+
+def _before_an_interrupt(
+    job: JobState, finding: Finding | None, now: float, history: _History
+) -> Finding | None:
+    """The finding, or the earlier alert if somebody has since pressed Ctrl-C on the hung job.
+
+    Such a job often can't exit either. That follows from the hang, and must not replace its cause.
+    """
+    earlier = history.before_leaving
+    if any(each.thrown and each.thrown.is_interrupt for each in job.processes):
+        if earlier and finding and finding.severity == "critical":
+            return replace(earlier, severity="critical", proved=earlier.proved or finding.proved)
+        return earlier or finding
+    if not any(each.call and each.call.is_exit for each in job.processes):
+        if finding and finding.severity != "info":
+            history.before_leaving = finding
+        elif now - history.found_at > _EASING:
+            history.before_leaving = None
+    return finding
 
 
 def _died_of_hardware_signal(verdict: DeathVerdict) -> bool:

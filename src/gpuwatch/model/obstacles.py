@@ -5,6 +5,7 @@ Snapshots hold these as they are, so a field may be added but never changed.
 
 from enum import StrEnum, auto
 
+from gpuwatch.model.messages import role_of
 from gpuwatch.model.secrets import Masked
 from gpuwatch.model.stacks import Frame
 
@@ -95,6 +96,11 @@ class Thrown(Masked, frozen=True, omit_defaults=True):
     uncaught: bool = False
     # The exception has put the thread in a `finally` block or an `__exit__`.
     in_cleanup: bool = False
+
+    @property
+    def is_interrupt(self) -> bool:
+        """Whether it came from Ctrl-C or a launcher's signal, and so is not the program's fault."""
+        return role_of(self.error, "") == "interrupt"
 
     def __str__(self) -> str:
         return (f"{self.error}: {self.message}" if self.message else self.error)[:200]
