@@ -1,6 +1,7 @@
 """Real jobs, for which the verdict has to say why."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -67,6 +68,7 @@ PROOFS = [
     ("forked_under_a_mutex", "stalled_rank", [1], "decode", ["did not survive the fork"]),
     ("cannot_exit", "stalled_rank", [1], "cannot_exit", ["ValueError", "(uploader)"]),
     ("feeder_dies", "stalled_rank", [1], "feeder_dies", ["thread fill has died: ValueError"]),
+    ("starves_its_pool", "stalled_rank", [1], "starves_its_pool", ["in its own thread pool"]),
 ]
 
 
@@ -184,3 +186,14 @@ def test_a_deadlocked_trial_ends_at_stall_after_with_both_lines(box):
 def test_a_trial_that_waits_for_a_timer_has_until_its_timeout(box, wait):
     report = stress(box, "-c", f"import os, threading, time; {wait}")
     assert (report["incidents"], report["runs"][0]["outcomes"]["passed"]) == ([], 1)
+
+
+def test_ctrl_c_on_a_hung_job_does_not_replace_its_cause(box):
+    daemon = watch(box, "upload_never_ends")
+    before = daemon.alarm(lambda i: "thread pool worker" in i["summary"])
+    os.kill(before["culprits"][0]["pid"], signal.SIGINT)
+    after = daemon.alarm(lambda i: i["proved"])  # its pool keeps it from exiting
+    assert (after["id"], after["summary"]) == (before["id"], before["summary"])
+    alone = {"GPUWATCH_SOCKET": "none", "GPUWATCH_STATE_DIR": str(box.directory / "other")}
+    (late,) = box.report("--once", "--no-stress", "--stall-after", "1.5", env=alone)[1]["incidents"]
+    assert "It was interrupted at" in late["advice"] and "is the cause" not in late["advice"]

@@ -275,6 +275,25 @@ def process_pool():
     concurrent.futures.ProcessPoolExecutor(2, forking).submit(time.sleep, 600).result()
 
 
+def starved_pool(workers=2, tasks=2, timeout=None):
+    """Each task gives the pool another once all have started, and waits for that."""
+    executor, started = concurrent.futures.ThreadPoolExecutor(workers), threading.Barrier(tasks)
+
+    def task():
+        started.wait()
+        executor.submit(time.sleep, 600).result(timeout)
+
+    concurrent.futures.wait([executor.submit(task) for _ in range(tasks)])
+
+
+def pool_with_a_worker_to_spare():
+    starved_pool(workers=3)
+
+
+def starved_pool_with_a_timeout():
+    starved_pool(workers=1, tasks=1, timeout=600)
+
+
 def pool_lost_a_worker():
     forking.Pool(2).apply(die)
 

@@ -13,6 +13,7 @@ import queue
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import blocked
 import scenarios
@@ -202,6 +203,21 @@ def feeder_dies(rank):
         if faulty:
             threading.Thread(target=blocked.fill, args=(batches,)).start()
             batches.get()  # culprit
+        reduce()
+
+
+def starves_its_pool(rank):
+    pool = ThreadPoolExecutor(1)
+    for faulty in steps(rank, 1):
+        if faulty:
+            pool.submit(lambda: pool.submit(int).result()).result()  # culprit
+        reduce()
+
+
+def upload_never_ends(rank):
+    for faulty in steps(rank, 1):
+        if faulty:
+            ThreadPoolExecutor().submit(lambda: time.sleep(600)).result()
         reduce()
 
 

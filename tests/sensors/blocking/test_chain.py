@@ -124,6 +124,22 @@ def test_what_should_have_ended_the_wait_has_died(start, name, kinds, ended, cau
     assert (link.ended.name.startswith(ended), link.ended.cause) == (True, cause)
 
 
+def test_a_pool_whose_workers_all_wait_for_its_queue(start):
+    first, last = chain_of(start("starved_pool"), "worker worker", ready=lambda x: x[1].nobody_left)
+    assert (first.holder.frame.function, last.holder) == ("task", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("pool_with_a_worker_to_spare", "worker sleep"),
+        ("starved_pool_with_a_timeout", "worker signal"),
+    ],
+)
+def test_a_pool_that_can_still_go_on_is_not_starved(start, name, kinds):
+    assert not any(link.nobody_left for link in chain_of(start(name), kinds))
+
+
 def test_a_thread_that_died_and_fed_nothing_is_not_blamed(box, start):
     pid = start("bystander_died")
     (link,) = chain_of(pid, "signal", ready=lambda links: links[0].target == "Queue.get")

@@ -45,7 +45,7 @@ def is_proved_stuck(process: RankState) -> bool:
         # only if it holds up the worker of a pool or a DataLoader.
         return any(link.kind is Blocker.WORKER for link in links)
     among_threads = end.kind in (*_AMONG_THREADS, Blocker.LOCK)
-    return bool(end.ended and end.nobody_left) or (
+    return (end.nobody_left and (end.ended is not None or end.kind is Blocker.WORKER)) or (
         among_threads and (end.holder_gone or end.closes_cycle)
     )
 

@@ -82,6 +82,8 @@ def _at(rank: RankState) -> str:
 
 
 def the_cause(thrown: Thrown) -> str:
+    if thrown.is_interrupt:
+        return f"It was interrupted at {thrown.frame}. If it was stuck before, it was stuck there."
     hidden = "" if thrown.uncaught else ", and has not been printed"
     return f"The exception is the cause. It was raised at {thrown.frame}{hidden}."
 
@@ -156,6 +158,8 @@ def _clause(link: Obstacle, waiter: int, rank: RankState, job: JobState) -> str:
             text = "waits for a lock that no thread of this forked process can release"
         case Blocker.LOCK if party and link.closes_cycle and link is rank.obstacle:
             text = f"waits for a lock that the same thread already holds, at {party.frame}"
+        case Blocker.WORKER if link.nobody_left and not link.ended:
+            text = f"waits for a task in its own {target}, where no worker is free to run it"
         case Blocker.SPIN if link.stirs:
             text = "has been in one native call, with no I/O and no new memory"
         case kind:
@@ -232,6 +236,8 @@ def _remedy(link: Obstacle, links: Sequence[Obstacle], job: JobState) -> str:
     if link.ended is not None:
         place = f"See {link.ended.frame}. " * (link.ended.frame is not None)
         return place + _AFTER_A_DEATH.get(link.kind, _HAND_OVER)
+    if link.kind is Blocker.WORKER and (link.nobody_left or link.closes_cycle):
+        return "A task must not wait for its own pool. Make that call directly, or in another pool."
     if link.kind is Blocker.LOCK_FILE:
         return _about_lock_file(link)
     if link.holder_gone and link.forked:
@@ -288,7 +294,10 @@ _REMEDIES = {
     Blocker.TERMINAL: "Answer the prompt, or take it out: under a launcher nobody may see it.",
     Blocker.DEBUGGER: "Remove the breakpoint before that line, or set PYTHONBREAKPOINT=0.",
     Blocker.CHILD: "End that child, or give the call a timeout.",
-    Blocker.WORKER: "With `timeout` set, the call raises instead of waiting.",
+    Blocker.WORKER: (
+        "Find out why the worker does not finish. A `timeout` on the wait for it would turn the "
+        "hang into an error."
+    ),
     Blocker.TASK: "Its tasks await only timers, threads or each other. Give that await a timeout.",
     Blocker.STORE_KEY: "The job's store answers once the key is set. Find who should set it.",
     Blocker.DATABASE: "Commit each transaction before waiting for another process.",

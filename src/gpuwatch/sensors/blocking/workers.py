@@ -20,6 +20,8 @@ def wait_for_worker(thread: Thread, call: Syscall) -> Step | None:
     # workers are alive.
     loading = frames.shows("loads_data", frames.on_top(thread.frames))
     timed = not loading and (call.name != "futex" or bool(call.arguments[3]))
+    if _starves_its_pool(thread):
+        return Step(Obstacle(Blocker.WORKER, "thread pool", nobody_left=True))
     if step := busy_worker(thread, loops.__contains__):
         return step._replace(obstacle=replace(step.obstacle, timed=timed))
     if _has_lost_its_task(thread):
@@ -31,14 +33,16 @@ def busy_worker(thread: Thread, wanted: Callable[[frames.Loop], bool]) -> Step |
     """The wait for the worker that holds the thread up, among those in a `wanted` loop.
 
     Workers that have delivered their results are waiting for more to do, so the worker to name is
-    one that still has a task, or is stopped.
+    one that still has a task, or is stopped. One that only waits for another worker comes last.
     """
     future = thread.local(thread.frame_in("/futures/_base.py", "result"), "self")
 
-    def claim(step: Step) -> tuple[bool, bool]:
-        assert step.holder is not None
-        item = step.holder.self_of(step.holder.frame_in("/futures/thread.py", "run"))
-        return item.get("future") == future, step.holder.process.stat.stopped
+    def claim(step: Step) -> tuple[bool, bool, bool]:
+        worker = step.holder
+        assert worker is not None
+        item = worker.self_of(worker.frame_in("/futures/thread.py", "run"))
+        delegates = bool(frames.awaited_loops(worker.frames))
+        return item.get("future") == future, worker.process.stat.stopped, not delegates
 
     busy = [
         Step(Obstacle(Blocker.WORKER, duty.loop.name), worker)
@@ -47,6 +51,36 @@ def busy_worker(thread: Thread, wanted: Callable[[frames.Loop], bool]) -> Step |
         if not duty.resting or worker.process.stat.stopped
     ]
     return max(busy, key=claim, default=None)
+
+
+def _starves_its_pool(thread: Thread) -> bool:
+    """Whether the thread is a pool's worker, and all its workers wait for tasks still in its queue.
+
+    Such tasks can never start, as no worker will be free to take them.
+    """
+
+    def queue_of(worker: Thread) -> int:
+        return worker.local(worker.frame_in("/futures/thread.py", "_worker"), "work_queue")
+
+    python = thread.process.interpreter
+    if python is None or not (queue := queue_of(thread)):
+        return False
+    objects = python.objects
+    queued = {attributes(objects, item).get("future") for item in members(objects, queue)}
+
+    def waits_for_a_queued_task(worker: Thread) -> bool:
+        one = worker.local(worker.frame_in("/futures/_base.py", "result", "exception"), "self")
+        many = worker.local(worker.frame_in("/futures/_base.py", "wait", "as_completed"), "fs")
+        awaited = members(objects, many) if many else [one]
+        call = worker.syscall()
+        for_ever = call is not None and call.name == "futex" and not call.arguments[3]
+        return for_ever and not queued.isdisjoint(awaited)
+
+    workers = [thread, *(other for other in thread.others() if queue_of(other) == queue)]
+    reference = thread.local(thread.frame_in("/futures/thread.py", "_worker"), "executor_reference")
+    executor = objects.memory.word(reference + 16)  # a weak reference begins with its object
+    most = objects.small_int(attributes(objects, executor).get("_max_workers", 0))
+    return len(workers) == most and all(map(waits_for_a_queued_task, workers))
 
 
 def _has_lost_its_task(thread: Thread) -> bool:

@@ -95,7 +95,10 @@ def as_text(objects: Objects, address: int) -> str | None:
 
 
 def members(objects: Objects, address: int) -> Sequence[int]:
-    """The first items of a list, a tuple or a set, or values of a dict. Empty for anything else."""
+    """The first items of a list, a tuple, a set or a SimpleQueue, or the first values of a dict.
+
+    It is empty for anything else.
+    """
     memory = objects.memory
     match type_name(objects, address):
         case "tuple":
@@ -108,6 +111,14 @@ def members(objects: Objects, address: int) -> Sequence[int]:
         case "set":
             mask, table = memory.words(address + 32, 2)
             return list(filter(None, memory.words(table, 2 * min(mask + 1, _MOST_MEMBERS))[::2]))
+        case "_queue.SimpleQueue" if objects.minor < 13:
+            # Its items are in a list, after a lock, and those that were taken are set to None.
+            inner, taken = memory.words(address + 32, 2)
+            return members(objects, inner)[taken:] if type_name(objects, inner) == "list" else ()
+        case "_queue.SimpleQueue":
+            first, ring, capacity, size = memory.words(address + 32, 4)
+            places = range(first, first + min(size, capacity, _MOST_MEMBERS))
+            return [memory.word(ring + 8 * (place % capacity)) for place in places]
     return ()
 
 
