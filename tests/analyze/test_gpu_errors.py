@@ -69,6 +69,16 @@ def test_why_a_gpu_ran_out_of_memory(verdict, log, words):
     assert words in verdict(log)["said"]
 
 
+@pytest.mark.parametrize(
+    ("steps", "allocated", "suspects_a_leak"),
+    [(400, "29.90", True), (400, "26.00", True), (400, "15.00", False), (3, "29.90", False)],
+)
+def test_a_gpu_that_fills_after_many_steps_may_leak(verdict, steps, allocated, suspects_a_leak):
+    log = "".join(f"step {step} loss 0.5\n" for step in range(steps))
+    advice = verdict(log + traceback(OLD.format(allocated, "30.20")))["advice"]
+    assert ("first look for a leak" in advice) == suspects_a_leak
+
+
 @pytest.mark.parametrize(("ranks", "words"), [([2], "Only rank 2 of 4"), (range(4), "All 4 ranks")])
 def test_whether_one_rank_or_all_ran_out(verdict, ranks, words):
     start = "".join(

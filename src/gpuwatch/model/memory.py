@@ -52,6 +52,7 @@ class Container(Masked, frozen=True):
     keeps_graph: bool = False  # its newest item is a tensor that keeps its autograd history
     items_left: int | None = None  # until it is full, if it has a limit
     trimmed: bool = False  # the user's code also removes items, or uses it as a cache
+    holds_slices: bool = False  # its newest item is a small view of a large tensor
 
 
 class Holder(NamedTuple):

@@ -57,16 +57,22 @@ def test_what_tensors_and_arrays_hold(box):
     (box.directory / "train.py").write_text(
         "import sys, numpy, torch\n"
         "losses, detached, views, arrays, whole = [], [], [], [], torch.ones(99999)\n"
+        "rows, cut, leaves = [], [], []\n"
         "for line in sys.stdin:\n"
+        "    rows.append(torch.ones(90, 3)[0]), cut.append(torch.ones(90, 3)[0].detach())\n"
+        "    leaves.append(torch.ones(2, 5, requires_grad=True))\n"
         "    loss = (torch.ones(2000, requires_grad=True) * 2).sum()\n"
         "    losses.append(loss), detached.append(torch.ones(500)), views.append(whole[:9])\n"
         "    arrays.append(numpy.ones((30, 10)))\n"
         "    print(flush=True)\n"
     )
-    found = growing(box.start([sys.executable, "train.py"], **PIPES), 4)
-    assert {name: (c.item, c.host_bytes, c.keeps_graph) for name, c in found.items()} == {
-        "losses": ("tensor", 4, True),
-        "detached": ("tensor", 2000, False),
-        "views": ("item", 0, False),
-        "arrays": ("array", 2400, False),
+    found = growing(box.start([sys.executable, "train.py"], **PIPES), 7)
+    assert {n: (c.item, c.host_bytes, c.keeps_graph, c.holds_slices) for n, c in found.items()} == {
+        "losses": ("tensor", 4, True, False),
+        "detached": ("tensor", 2000, False, False),
+        "views": ("item", 0, False, False),
+        "arrays": ("array", 2400, False, False),
+        "rows": ("tensor", 1080, False, True),
+        "cut": ("tensor", 1080, False, True),
+        "leaves": ("tensor", 40, False, False),
     }

@@ -4,11 +4,14 @@ from typing import assert_never
 
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.diagnosis.deaths.gpu_memory import OutOfMemory, Shortage, out_of_memory
+from gpuwatch.diagnosis.story.outcome import reached
 from gpuwatch.diagnosis.wording.leaks import gains, remedy_for
 from gpuwatch.diagnosis.wording.phrases import Words, numbered
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.messages import kind_of
 from gpuwatch.model.text import count, duration, size
+
+_MANY_STEPS = 50
 
 
 def shortage_in(message: str, pid: int | None, aftermath: Aftermath) -> Words | None:
@@ -16,9 +19,24 @@ def shortage_in(message: str, pid: int | None, aftermath: Aftermath) -> Words | 
     if (oom := out_of_memory(message, pid, aftermath)) is None:
         return None
     text, advice = _words(oom, "HIP" if "HIP out" in message else "CUDA")
-    if oom.shortage is Shortage.NEEDS_MORE and not aftermath.watched:
-        advice += " If it had run for long, it may leak instead, which `gpuwatch run` shows."
+    if not aftermath.watched:
+        advice = _allowing_for_a_leak(advice, oom, aftermath)
     return Words(text, _how_many_ran_out(aftermath) + advice)
+
+
+def _allowing_for_a_leak(advice: str, oom: OutOfMemory, aftermath: Aftermath) -> str:
+    """Adds that the cause may be a leak, which a log can't show, if the figures would fit one."""
+    mark = reached(aftermath.logs)
+    ran_for_long = mark is not None and (mark.number or 0) >= _MANY_STEPS
+    mostly_tensors = oom.shortage is Shortage.FRAGMENTED and oom.allocated > 2 * oom.total / 3
+    if ran_for_long and (oom.shortage is Shortage.NEEDS_MORE or mostly_tensors):
+        return (
+            f"{advice} But many steps did fit, so first look for a leak or an unusually large "
+            "batch. `gpuwatch run` shows a leak."
+        )
+    if oom.shortage is Shortage.NEEDS_MORE or mostly_tensors:
+        return f"{advice} If it had run for long, it may leak instead, which `gpuwatch run` shows."
+    return advice
 
 
 def _how_many_ran_out(aftermath: Aftermath) -> str:

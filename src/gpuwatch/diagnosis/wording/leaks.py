@@ -41,6 +41,11 @@ def remedy_for(container: Container | None) -> str:
             "Look for a list or cache that grows each step, or a loss that is summed without "
             ".item()."
         )
+    if container.holds_slices:
+        return (
+            "Each of them is a slice, which keeps the whole of its tensor alive. Store "
+            f"{'.detach()' * container.keeps_graph}.clone() of it instead."
+        )
     if container.keeps_graph:
         return (
             "Each of them keeps its autograd graph alive. Store its .item() or .detach() instead."

@@ -108,6 +108,7 @@ def _describe(python: Interpreter, seen: _Seen, walk: Walk, now: float) -> Conta
         any(block.keeps_graph for block in blocks),
         None if limit is None else limit - length,
         trimmed or (kind == containers.LRU_CACHE and limit is None),
+        any(block.is_slice for block in blocks),
     )
 
 
