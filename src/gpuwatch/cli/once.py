@@ -190,7 +190,7 @@ class _Check:
                 run.workload, f"{run.workload} on {run.device}: {machine.run_status(run)}"
             )
         elif waiting:
-            self._progress.update("waiting", "watching whether it lasts")
+            self._progress.update("waiting", "saw a wait or a symptom; watching whether it lasts")
 
     def _show_findings(self, report: Report, *, err: bool) -> None:
         for incident in report.incidents:
@@ -213,6 +213,7 @@ class _Check:
                 *machine.gpu_lines(report.gpus),
                 *machine.process_lines(report.gpus),
                 *machine.job_lines(report.jobs),
+                *[Line("Stress tests of this machine:", "faint")] * bool(report.runs),
                 *machine.run_lines(report.runs),
                 *machine.source_lines(report.sources),
                 Line(f"{report.status.upper()}  {report.host}: {counts}{origin}", report.status),

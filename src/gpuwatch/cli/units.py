@@ -85,7 +85,10 @@ def _warning() -> str | None:
         if str(path) in _HIDDEN:
             return f"the service can't see {path}, where gpuwatch is installed. {remedy}"
         if status.st_uid or status.st_mode & 0o002:
-            return f"whoever can change {path} could read every job through the service. {remedy}"
+            return (
+                f"gpuwatch is installed under '{path}', which a user other than root can change. "
+                f"That user could read every job through the service. {remedy}"
+            )
         if not status.st_mode & 0o001:
             return f"only root can enter {path}, so the service will run no workloads. {remedy}"
     return None

@@ -95,6 +95,8 @@ def standing(incident: Incident) -> str:
         return "acknowledged" if incident.acknowledged_at else incident.severity
     if incident.ending in ("killed", "failed", "ended", "acknowledged"):
         return incident.ending
+    if incident.ending == "expired" and incident.scope == "job":
+        return "expired"  # "resolved" would suggest that a crash had been fixed
     return "acknowledged" if incident.acknowledged_at and not incident.ending else "resolved"
 
 
@@ -151,7 +153,7 @@ def facts(incident: Incident) -> dict[str, str]:
     full, first = incident.runs_out_in_seconds, incident.first_failed_rank
     blocked = [culprit.blocked_on for culprit in incident.culprits if culprit.blocked_on]
     named = {
-        "incident": f"{incident.id}, {incident.kind}, {incident.scope} scope",
+        "incident": f"{incident.id}, {incident.kind}, {incident.severity}, {incident.scope} scope",
         "opened": f"{incident.opened_at.astimezone():%Y-%m-%d %H:%M:%S}",
         "resolved": incident.resolved_at
         and f"{incident.resolved_at.astimezone():%Y-%m-%d %H:%M:%S}",

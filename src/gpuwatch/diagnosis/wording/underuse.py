@@ -121,7 +121,10 @@ def _more_workers(found: Underuse) -> str:
     if found.in_helpers and not found.recording.workers:
         return "Load in more threads or processes, or make that faster."
     if free >= 1:
-        return f"{count(free, 'core')} {'is' if free == 1 else 'are'} free: {change} num_workers."
+        more = f"{count(free, 'core')} {'is' if free == 1 else 'are'} free: {change} num_workers."
+        if function and not found.mostly_asleep:
+            more += f" Or make {function} faster, or do its work once in advance."
+        return more
     if found.mostly_asleep:
         return f"That is mostly waiting, which needs no core: {change} num_workers."
     return (
