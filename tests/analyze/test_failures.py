@@ -124,6 +124,7 @@ LINES = {
     "scheduler_time_limit": "=>> PBS: job killed: walltime 7230 exceeded limit 7200",
     "scheduler_memory_limit": "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.",
     "scheduler_other": "=>> PBS: job killed: ncpus 17.2 exceeded limit 8 (sum)",
+    "mpi_error": "[oak3:538] *** An error occurred in MPI_Bcast",
     "mpi_abort": "MPI_ABORT was invoked on rank 5 in communicator MPI_COMM_WORLD",
     "notebook_kernel": "AsyncIOLoopKernelRestarter: restarting kernel (2/5), keep random ports",
     "native_assertion": "python: /src/pool.cc:31: void Pool::put(int): Assertion `n > 0' failed.",

@@ -429,3 +429,71 @@ def test_tracebacks_that_are_mixed_at_any_write(on, seed):
         del own[:burst]
     incident, *more = on(log)["incidents"]
     assert not more and incident["summary"].endswith("NameError: name 'steps' is not defined"), log
+
+
+STEP_CANCELLED = "slurmstepd: error: *** STEP 1.0 ON oak3 CANCELLED AT 2026-01-02T03:04:05 ***\n"
+BROKEN_LINK = "oak3:7:9 [0] net_ib.cc:7 NCCL WARN NET/IB : Got completion with error 12, opcode 1\n"
+HYDRA = f"Error executing job with overrides: {['model.width=4096'] * 40}\n"
+HYDRA_ENDS = "detail\n" * 99 + "Set HYDRA_FULL_ERROR=1 for a complete stack trace.\n"
+CAUGHT = "ERROR: bad sample\n" + raised("TypeError: no answer", function="score")
+WRAPPED = raised("XlaRuntimeError: CpuCallback error: Traceback (most recent call last):")
+WRAPPED += '  File "/job/train.py", line 30, in report\n'
+POOL = '  File "/usr/lib/python3.11/multiprocessing/pool.py", line 125, in worker\n'
+FROM_A_POOL = raised(function="tokenize").replace("  File", f"{POOL}  File")
+FROM_A_POOL += "\nThe above exception was the direct cause of it:\n\n"
+LSF = "Sender: LSF System <lsf@oak3>\n{}\nExited with exit code {}.\n"
+TWO_INTERRUPTS = "Traceback (most recent call last):\n" + raised("KeyboardInterrupt")
+TWO_INTERRUPTS += '  File "/job/train.py", line 9, in <module>\n    step()\nTerminated\n'
+HEADLESS = raised().partition("\n")[2]
+
+
+@pytest.mark.parametrize(
+    ("log", "status", "words"),
+    [
+        # A cancellation or a time limit does not explain what came before it.
+        ("[oak3:7] *** An error occurred in MPI_Bcast\n" + STEP_CANCELLED, "critical", "MPI_Bcast"),
+        ("UCX  ERROR can't register memory\n" + STEP_CANCELLED, "unknown", ""),
+        (BROKEN_LINK + CANCELLED, "critical", "Got completion with error"),
+        (BROKEN_LINK + TIME_LIMIT, "critical", "Got completion with error"),
+        (CANCELLED + BROKEN_LINK + "UCX  ERROR can't register memory\n", "ok", ""),
+        ("UCX  ERROR can't register memory\n" + steps(6, 9) + CANCELLED, "ok", ""),
+        # It does explain the signal with which a scheduler ends the job.
+        ("User defined signal 2\n" + LSF.format("TERM_RUNLIMIT: killed", 140), "warning", "limit"),
+        (TWO_INTERRUPTS + "\n" * 20 + LSF.format("TERM_OWNER: killed", 143), "ok", ""),
+        # The error that matters is inside another report.
+        (HYDRA + "\n" + raised(function="main") + HYDRA_ENDS, "critical", "label 1001"),
+        (WRAPPED + "KeyboardInterrupt:\n", "ok", ""),
+        (WRAPPED + "KeyError: 'lr'\n", "critical", "KeyError: 'lr'"),
+        (FROM_A_POOL + raised(), "critical", "train.py:7 in tokenize"),
+        (steps(6, 200) + HEADLESS, "critical", "train.py:7 in <module>"),
+        # An error that the job has lived through before is routine, and another is not.
+        (CAUGHT + steps(6, 9) + CAUGHT, "ok", ""),
+        (CAUGHT + steps(6, 9) + CAUGHT.replace("TypeError", "OSError"), "critical", "OSError"),
+        (CAUGHT + steps(6, 9) + CAUGHT + EXITED, "critical", ""),
+        ("(pid=) W0718 19:14:23.746729  31 base.cc:82] Unable to dump statistics\n", "ok", ""),
+    ],
+    ids=itertools.count(),
+)
+def test_what_an_ending_explains(on, log, status, words):
+    report = on(steps() + log)
+    assert report["status"] == status and words in said(report), (said(report), problems(report))
+
+
+@pytest.mark.parametrize(("output", "status"), [(steps(), "ok"), ("starting\n", "unknown")])
+def test_a_module_that_would_not_load_is_excused_by_work_in_another_file(on, output, status):
+    error = 'Lmod has detected the following error: The following module(s) are unknown: "cuda"\n'
+    assert on(**{"job.err": error, "job.out": output})["status"] == status
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "oak3:7:9 [0] NCCL INFO Channel 63/64 : 0 1\n",
+        "[09/10 04:09:04 train]: a remark\n",
+        "srun: Terminating job step 405737.0\n",
+        "a long report of no interest\n" * 400,
+    ],
+    ids=["channels", "a date", "Slurm's step", "far from the end"],
+)
+def test_the_job_was_last_seen_at_its_last_step(on, later):
+    assert on(steps(1, 900) + later)["jobs"][0]["progress"].startswith("step 900")

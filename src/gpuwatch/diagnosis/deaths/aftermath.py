@@ -97,6 +97,18 @@ class Aftermath:
             if not isinstance(f.sign, Raised) or f.sign.uncaught or f.confirmed or f.role != "own"
         ]
 
+    def came_before_the_cancellation(self, sign: Sign) -> bool:
+        """Whether the sign is older than Slurm's line that cancels the job, in the same file.
+
+        Slurm writes that line before it signals the job, so the cancellation can't explain such a
+        sign. More likely it is the other way round: MPI cancels a step when it aborts, and a person
+        cancels a job that is stuck.
+        """
+        own = (log for log in self.logs if log.name == sign.file)
+        # Other schedulers' marks have a text, and are written after the job has ended.
+        lines = [m.line for log in own for m in log.marked(Landmark.CANCELLED) if not m.text]
+        return sign.line < min(lines, default=0)
+
     def rank_of(self, failure: Failure) -> RankState | None:
         return self.ranks.get(failure.pid or 0)
 

@@ -1,10 +1,12 @@
 """Signs of failure that no rule explains. With one of these, a log is not called healthy."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.diagnosis.deaths.failures import from_exception
+from gpuwatch.diagnosis.story.life import Life
 from gpuwatch.diagnosis.story.signs import is_of_a_thread
 from gpuwatch.model.deaths import Failure
 from gpuwatch.model.logs import NEAR_THE_END, Landmark, Log, Noted, Raised, Suspect
@@ -12,6 +14,10 @@ from gpuwatch.model.logs import NEAR_THE_END, Landmark, Log, Noted, Raised, Susp
 # In lines: how many errors are shown, and how close a line must be to a failure to belong to it.
 _SHOWN, _JUST_BEFORE = 4, 8
 _LAST_WORDS = 3  # lines from the end, in which even a mild complaint counts
+_SET_UP = re.compile(
+    r"^Lmod has detected|modulefile|^Conda\w*Error|^EnvironmentNameNotFound|^CommandNotFoundError"
+    r"|\b(?:module|conda|activate): (?:command not found|No such file)"
+)
 
 
 def unexplained(aftermath: Aftermath) -> list[Suspect]:
@@ -19,9 +25,20 @@ def unexplained(aftermath: Aftermath) -> list[Suspect]:
     found = [each for log in aftermath.logs for each in (*_set_aside(log), *_at_the_end(log))]
     if _was_called_off(aftermath):
         # An interrupt explains the errors around it, but not errors from whatever ran afterwards.
-        ends = {f.sign.file: f.sign.last_line for f in aftermath.in_role("interrupt")}
-        found = [e for e in found if e.line > ends.get(e.file, math.inf) + _JUST_BEFORE]
-        found = [each for each in found if each.form != "shell"]
+        # After a scheduler's cancellation, nothing else runs.
+        cancelled = {log.name for log in aftermath.logs if log.marked(Landmark.CANCELLED)}
+        interrupts = (f.sign for f in aftermath.in_role("interrupt"))
+        ends = {sign.file: sign.last_line for sign in interrupts if sign.file not in cancelled}
+        found = [
+            each
+            for each in found
+            if each.form != "shell"
+            if each.line > ends.get(each.file, math.inf) + _JUST_BEFORE
+            or (each.gravity > 1 and aftermath.came_before_the_cancellation(each))
+        ]
+    # A script goes on if its environment can't be set up. Work shows that, even in another file.
+    if any(Life(log).went_on(0) for log in aftermath.logs):
+        found = [each for each in found if not _SET_UP.search(each.text)]
     distinct = {each.text[-80:]: each for each in reversed(found)}
     worst = sorted(distinct.values(), key=lambda each: (-each.gravity, each.line))[:_SHOWN]
     return sorted(worst, key=lambda each: (each.file, each.line))

@@ -1,21 +1,20 @@
 """Matches log lines from the table of known failures with the failures that they explain."""
 
 import re
-import signal
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.model.deaths import DeathCause, DeathVerdict, Failure
-from gpuwatch.model.jobs import CRASH_SIGNALS
+from gpuwatch.model.jobs import CRASH_SIGNALS, HARDWARE_SIGNALS
 from gpuwatch.model.kinds import Kind
 from gpuwatch.model.known import recognise
 from gpuwatch.model.logs import Log, Noted, Raised
 
 _PREFERRED = {"cause": 0, "hint": 1, "consequence": 2, "wait": 3}
 _DETAILS = 3  # how many lines after an error may give its details
-_BARE_SIGNALS = (-signal.SIGABRT, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGQUIT)
+_LASTING = (Kind.NETWORK_ERROR, Kind.CUDA_ERROR)
 _PROVED = (Kind.COLLECTIVE_MISMATCH, Kind.DEADLOCK)
 
 
@@ -57,7 +56,8 @@ def _is_in_a_traceback(noted: Noted, log: Log) -> bool:
 def _proves_failure(noted: Noted, aftermath: Aftermath) -> bool:
     if noted.known.alone == "always":
         return True
-    return noted.known.alone == "last" and not noted.quiet and not aftermath.cancelled
+    excused = aftermath.cancelled and not aftermath.came_before_the_cancellation(noted)
+    return noted.known.alone == "last" and not noted.quiet and not excused
 
 
 def _best(candidates: Sequence[Noted]) -> Noted:
@@ -80,6 +80,9 @@ def _entry_for(verdict: DeathVerdict, standing: Sequence[Noted]) -> Noted | None
     candidates = [
         noted for noted in standing if _explains(noted, said) or (vague and _could_end_a_job(noted))
     ]
+    if verdict.cause is DeathCause.ENDED_BY_SLURM:
+        # A job does not get over a broken transfer or GPU, and may hang until its time is up.
+        candidates += (n for n in standing if n.known.kind in _LASTING and _could_end_a_job(n))
     if verdict.hang is not None or verdict.cause is DeathCause.NOT_ALL_JOINED:
         # A timeout says more than a stray warning does, so only a known cause may override it.
         candidates = [noted for noted in candidates if noted.known.role == "cause"]
@@ -126,7 +129,8 @@ def _is_vague(verdict: DeathVerdict, lead: Failure | None) -> bool:
         return True
     if lead.raised or lead.oom_kill:
         return False
-    return (lead.code or 0) > 0 or (lead.code in _BARE_SIGNALS and not lead.message)
+    code = lead.code or 0
+    return code > 0 or (code < 0 and -code not in HARDWARE_SIGNALS and not lead.message)
 
 
 def _explained(verdict: DeathVerdict, noted: Noted) -> DeathVerdict:
@@ -136,7 +140,8 @@ def _explained(verdict: DeathVerdict, noted: Noted) -> DeathVerdict:
     kind = verdict.kind if (fate and fate.signal) or entry.kind is None else entry.kind
     if not (fate and fate.signal) and (code := int(noted.facts.get("code", 0))) < 0:
         kind = Kind.CRASH if -code in CRASH_SIGNALS else Kind.KILLED
-    verdict = replace(verdict, severity=entry.severity or verdict.severity)
+    severity = "critical" if kind in _LASTING else verdict.severity
+    verdict = replace(verdict, severity=entry.severity or severity)
     if fate and fate.failure.death and (fate.signal or fate.failure.silent):
         return verdict  # the line only repeats that a process died, and the watch saw which and how
     keeps_culprit = verdict.fate is not None and not entry.innocent

@@ -21,7 +21,7 @@ _FORMS = (
     r"(?P<host4>[a-z][\w.-]{0,62}\d[\w.-]{0,40}) (?P<mpi_rank2>\d{1,6}):(?= |$)",  # PALS
     rf"\[{_DATE}(?: [A-Z]{{2,8}}\d{{1,4}}){{1,5}}\]",  # SGLang, on a message's first line
     rf"(?P<level4>[IWEF]) {_SOURCE}\]",  # TensorFlow and XLA, after their date
-    r"\((?:[^()=]{1,120} )?pid=(?P<pid>\d{1,8})(?:, ip=(?P<host>[\w.:-]{1,64}))?\)",  # Ray, vLLM
+    r"\((?:[^()=]{1,120} )?pid=(?P<pid>\d{1,8})?(?:, ip=(?P<host>[\w.:-]{1,64}))?\)",  # Ray, vLLM
     r"\(VllmWorker rank=(?P<rank1>\d{1,7}) pid=(?P<pid1>\d{1,8})\)",
     rf"\[(?P<level>[IWEF])(?:\d{{3,4}} {_TIME})? {_SOURCE}\]",  # c10
     rf"(?P<level1>[IWEF])\d{{4}} {_TIME} +\d{{1,20}} {_SOURCE}\]",  # glog

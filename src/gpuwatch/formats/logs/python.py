@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gpuwatch.formats.logs.base import MAX_FRAMES, MAX_MESSAGE, Line, OpenLog, Reader
 from gpuwatch.model import messages
+from gpuwatch.model.frames import duty_of
 from gpuwatch.model.logs import Raised, Speaker
 from gpuwatch.model.stacks import Frame
 
@@ -31,7 +32,8 @@ _SURELY_ERROR = re.compile(
     r"(?:Error|Exception|Interrupt|Exit|Group|StopIteration|\.error|\.timeout)(?:\(\w+\))?$"
 )
 _PERHAPS_ERROR = re.compile(
-    r"(?!(?:Epoch|Step|Loss|Note|Info|Train|Time|Warning)$)(?:.*\.)?_?[A-Z]+[a-z]"
+    rf"(?!(?:Epoch|Step|Loss|Note|Info|Train|Time|Warning|{messages.SIGNAL_TEXT})$)"
+    r"(?:.*\.)?_?[A-Z]+[a-z]"
 )
 # A frame of an IPython traceback. A listing of the code follows each frame, and older releases give
 # the line number only in that listing.
@@ -51,7 +53,10 @@ _NCCL_DETAIL = ("nccl", "socket", "Net", "NET", "Last error")
 _ANNOUNCED = re.compile(
     r"\b(?:ERROR|CRITICAL|FATAL|[Cc]aught)\b" r"|(?:rror|xception|ailed)\b(?! in thread).*:\s*$"
 )
-_HYDRA = b"Error executing job with overrides"  # Hydra then prints the traceback, and exits
+# An error whose message goes on with the traceback of the error that it wraps, as JAX's do.
+_WRAPS = re.compile(r"Error: .+: (?=Traceback \(most recent call last\):$)")
+_SPLIT_MESSAGE = re.compile(r"[\^~]*: [\^~]*(.+?)[\^~]*$")
+_HYDRA = "Error executing job with overrides"  # Hydra then prints the traceback, and exits
 _IMPORTED = re.compile(r"-packages/(?!.*(?:main|cli|launch|run|train|server)\w*\.py$)")
 _OUTERMOST = ("<module>", "_run_module_as_main")
 
@@ -103,7 +108,7 @@ class Tracebacks(Reader):
     CUES = (
         *("(most recent call last)", "terminated with the following error", "Error: CUDA"),
         *("Error: HIP", "MemoryError: ", "Error: DataLoader", "Error: [", "SyntaxError: "),
-        "IndentationError: ",
+        *("IndentationError: ", _HYDRA, ", in <module>"),
     )
     READS_HEAD = True
 
@@ -112,11 +117,22 @@ class Tracebacks(Reader):
         self._open: dict[Speaker, _Block] = {}
         self._spawned: int | None = None
         self._may_be_cut = True
+        self._fatal_until = 0  # a traceback that begins by this line is known to end its process
+        self._wordless: Raised | None = None  # a mixed traceback whose message may still follow
 
     def read(self, line: Line) -> None:
         text, block = line.text, self._open.get(line.speaker)
+        if (wordless := self._wordless) and line.number - wordless.end <= _NEXT:
+            split = _SPLIT_MESSAGE.match(text)
+            wordless.message = wordless.message or (split[1][:MAX_MESSAGE] if split else "")
+        if text.startswith(_HYDRA):
+            self._fatal_until = line.number + 2
         if "Traceback (most" in text and (header := _HEADER.search(text)):
-            if block and block.after is None and _MIXED_ERROR.match(text):
+            if block and block.after is None and (wrapping := _WRAPS.search(text)):
+                self._continue(line._replace(text=text[: wrapping.end()]), block)
+                line = line._replace(text=f"Original {header[0]}:")
+                header = _HEADER.search(line.text) or header
+            elif block and block.after is None and _MIXED_ERROR.match(text):
                 block.raised.mixed = True  # another traceback's header is on this one's error line
                 self._continue(line, block)
                 line, header = line._replace(text=header[0]), _HEADER.search(header[0]) or header
@@ -127,14 +143,19 @@ class Tracebacks(Reader):
             self._continue(line, block)
         elif block is not None and self._aftermath(line, block):
             pass
-        elif line.number <= HEAD_LINES and self._begins_inside(line):
+        elif self._begins_inside(line):
             self._start(line, _Block(line, Raised(form="cut", line=line.number)))
             self._continue(line, self._open[line.speaker])
         elif "Error: " in text:
             self._bare(line)
 
     def _begins_inside(self, line: Line) -> bool:
-        return self._may_be_cut and line.text.startswith('File "') and ", in " in line.text
+        """Whether the line begins a traceback that has lost its header.
+
+        The log may be cut, or the header may have gone to a progress bar's line and been erased.
+        """
+        function = ", in " if line.number <= HEAD_LINES else ", in <module>"
+        return self._may_be_cut and line.text.startswith('File "') and function in line.text
 
     def _start(self, line: Line, block: _Block) -> None:
         if len(self._open) >= _MAX_OPEN:
@@ -159,7 +180,7 @@ class Tracebacks(Reader):
         raised.harmless = bool(_IGNORED.search(line.before)) or "Warning" in before
         context = line.before.decode(errors="replace") + before
         raised.excused = line.level in ("W", "I", "D") or bool(_EXCUSED.search(context))
-        raised.uncaught |= _HYDRA in line.before
+        raised.uncaught |= line.number <= self._fatal_until
         raised.logged = logged or bool(_ANNOUNCED.search(context))
         block = _Block(line, raised, margin=_margin(before))
         if not line.text.endswith(":") and (cell := _ERROR.match(before.strip())):
@@ -251,6 +272,7 @@ class Tracebacks(Reader):
             block.raised = earlier
         else:
             self.log.add(raised, block.line)
+            self._wordless = raised if raised.mixed and not message else None
             if earlier is not None:
                 earlier.harmless = True
         if block.twins:
@@ -354,8 +376,12 @@ def _unmixed(message: str, error: str, sources: Iterable[str] = ()) -> str:
 def _says_more(earlier: Raised, later: Raised) -> bool:
     """Whether the earlier of two chained exceptions is the one to report.
 
-    The later one is reported, unless it only followed from the earlier one.
+    The later one is reported, unless it only followed from the earlier one, or is a pool's copy of
+    its worker's.
     """
+    in_a_pool = (duty := duty_of(earlier.frames)) is not None and duty.loop.name is not None
+    if in_a_pool and (earlier.error, earlier.message) == (later.error, later.message):
+        return True
     if messages.role_of(later.error, later.message) in ("peer", "relay", "timeout"):
         return messages.role_of(earlier.error, earlier.message) != "relay" and (
             earlier.error.rpartition(".")[2] != "Empty"

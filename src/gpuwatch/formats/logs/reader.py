@@ -42,6 +42,7 @@ _QUOTES = re.compile(
     r"^(?:\+{1,4}|\$) (?!Exception Group)|^(?:\[gw\d+\] \[ *\d+%\] )?(?:PASSED|SKIPPED|XFAIL) "
     r"|^\S+\.py::.* (?:PASSED|SKIPPED|XFAIL)\b|^\w+ \([\w.]+\).* \.\.\. ok$"
 )
+_COUNTS = re.compile(rb"(?:tep|poch|teration)\W{1,8}\d")
 _BAR = re.compile(r"%\||it/s|s/it")
 
 
@@ -52,7 +53,7 @@ def read_log(log: OpenLog, blocks: Iterable[bytes]) -> None:
     """
     readers, story = [kind(log) for kind in _KINDS], course.Course(log)
     sieve, tail, head = Sieve(_CUES), b"", 0
-    seen: deque[int] = deque(maxlen=NEAR_THE_END)
+    seen: deque[int] = deque(maxlen=_TAIL // 32)  # the numbers of the last lines that were read
 
     def chunks() -> Iterator[bytes]:
         nonlocal tail, head
@@ -109,9 +110,15 @@ def _lines_to_read_whole(first_block: bytes) -> int:
 
 
 def _last_lines(tail: bytes, count: int, but: Collection[int]) -> Iterator[Line]:
-    """The log's last lines in reverse order, except those whose numbers are in `but`."""
-    last = tail.rstrip().rsplit(b"\n", NEAR_THE_END)[-NEAR_THE_END:]
-    for number, raw in zip(itertools.count(count, -1), reversed(last)):
+    """The log's last lines in reverse order, except those whose numbers are in `but`.
+
+    Long reports of errors can follow the job's last step, so further back it still yields the lines
+    that seem to count steps.
+    """
+    lines = tail.rstrip().split(b"\n")[len(tail) == _TAIL :]  # a full tail may begin in mid-line
+    for number, raw in zip(itertools.count(count, -1), reversed(lines or [tail])):
+        if count - number >= NEAR_THE_END and not _COUNTS.search(raw, 0, 200):
+            continue
         for piece in () if number in but else itertools.islice(_pieces(raw), NEAR_THE_END):
             if not _QUOTES.search(piece.text):
                 yield Line(*piece, number, b"")
