@@ -466,6 +466,12 @@ HEADLESS = raised().partition("\n")[2]
         (WRAPPED + "KeyError: 'lr'\n", "critical", "KeyError: 'lr'"),
         (FROM_A_POOL + raised(), "critical", "train.py:7 in tokenize"),
         (steps(6, 200) + HEADLESS, "critical", "train.py:7 in <module>"),
+        (raised("NotFoundError: 2 root error(s) found.") + "  (0) a.jpg\n", "critical", "a.jpg"),
+        (raised("bdb.BdbQuit"), "ok", ""),
+        # A progress bar leaves its line open for whatever comes next.
+        (BAR[:900].rpartition("\r")[0] + "Killed\n", "critical", "SIGKILL"),
+        ("7/90 [=>....] - loss: 0.5Segmentation fault (core dumped)\n", "critical", "SIGSEGV"),
+        ("3 of 90 processes were Killed\n" + steps(6, 9), "ok", ""),
         # An error that the job has lived through before is routine, and another is not.
         (CAUGHT + steps(6, 9) + CAUGHT, "ok", ""),
         (CAUGHT + steps(6, 9) + CAUGHT.replace("TypeError", "OSError"), "critical", "OSError"),

@@ -33,7 +33,7 @@ GPU_TROUBLE = re.compile(
 
 _TRANSPORT = re.compile(r"gloo|NCCL|nccl|TCPStore|c10d|Dist(?:Network|Backend|Store)Error")
 _ROLES: tuple[tuple[Role, re.Pattern[str]], ...] = (
-    ("interrupt", re.compile(r"^[\w.]*(?:KeyboardInterrupt|SignalException)\b")),
+    ("interrupt", re.compile(r"^[\w.]*(?:KeyboardInterrupt|SignalException|BdbQuit)\b")),
     (
         "relay",
         re.compile(

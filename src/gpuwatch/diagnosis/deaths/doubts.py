@@ -50,7 +50,7 @@ def _was_called_off(aftermath: Aftermath) -> bool:
     SIGTERM alone does not count, as it could equally come from an eviction or a time limit.
     """
     interrupts = (f"{f.error}: {f.message}" for f in aftermath.in_role("interrupt"))
-    by_hand = any("KeyboardInterrupt" in text or text.endswith("signal: 2") for text in interrupts)
+    by_hand = any("SignalException" not in text or text.endswith(": 2") for text in interrupts)
     return by_hand or any(log.marked(Landmark.CANCELLED) for log in aftermath.logs)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpuwatch.model.logs import NOBODY, Speaker
+from gpuwatch.model.messages import SIGNAL_TEXT, SIGNAL_TEXTS
 
 _TIME = r"\d{1,2}:\d\d:\d\d(?:[.,]\d{1,9})?"
 _DATE = rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_TIME}(?:Z|[+-]\d\d:?\d\d)?"
@@ -43,11 +44,17 @@ _MAX_PREFIXES = 8
 # A date as ISO or vLLM writes it, or as glog and c10 do, and then the time.
 _STAMP = re.compile(
     r"(?:(?:(\d{4})[-/])?(\d\d)[-/](\d\d)[T _]|(?<=[IWEF])(\d{3,4}) )?"
-    r"(?<![\d:<])(\d{1,2})(:\d\d:\d\d(?:[.,]\d{1,9})?)(?![<:\d])"
+    r"(?<![\d:<])(?<!eta: )(?<!ETA: )(\d{1,2})(:\d\d:\d\d(?:[.,]\d{1,9})?)(?![<:\d])"
 )
 # A rank's prefix in the middle of a line. It lands there when another rank's message, or a progress
 # bar, has left the line unfinished.
 _GLUED = re.compile(r"(?<=.)(?=\[rank\d{1,7}\]:|\[\d{1,9},\d{1,7}\]<std|\[default\d{1,4}\]:)")
+# A progress bar does not end its line, so a shell's word of a death, or a traceback, follows on it.
+_AFTER_A_BAR = re.compile(
+    rf"(?<=[\]\d%.])(?=(?:{SIGNAL_TEXT})(?: +\(core dumped\))?$|Traceback \(most recent)"
+)
+_LAST_WORDS = (*SIGNAL_TEXTS, "(core dumped)", "call last):")
+_BAR = re.compile(r"%|it/s|s/it|\d/\d|ETA")
 _MPI_TAG = re.compile(r"\[\d{1,9},\d{1,7}\]<std\w{3}>:")
 _REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
 _COLOUR = re.compile(
@@ -91,7 +98,7 @@ def _first(raw: str, stream: Speaker) -> tuple[Piece, str]:
                 if value is not None:
                     found.setdefault(name.rstrip("1234"), value)
     text, rest = raw[at:], ""
-    if "[" in text and (glued := _GLUED.search(text)):
+    if glued := _next_message_in(text):
         text, rest = text[: glued.start()], text[glued.start() :]
     level = found.pop("level", "")[:1]
     if found:
@@ -102,6 +109,12 @@ def _first(raw: str, stream: Speaker) -> tuple[Piece, str]:
     bare = text.lstrip()
     indent = len(text) - len(bare)
     return Piece(bare.rstrip(), indent, stream, level, raw[:at]), rest
+
+
+def _next_message_in(text: str) -> re.Match[str] | None:
+    if "[" in text and (glued := _GLUED.search(text)):
+        return glued
+    return _AFTER_A_BAR.search(text) if text.endswith(_LAST_WORDS) and _BAR.search(text) else None
 
 
 def clock_in(text: str) -> str:

@@ -99,6 +99,8 @@ def continues(message: str, text: str) -> bool:
         return True
     if message.startswith("Allocation on device"):  # the cudaMallocAsync backend lists its figures
         return text.startswith(("Currently allocated", "Requested", "Device limit", "Free ("))
+    if message.endswith("root error(s) found."):  # TensorFlow then lists them
+        return text.startswith("(0) ")
     if message.endswith("Last error:"):
         return not text.startswith(("Exception raised", "terminate called"))
     return message.endswith(":") or ("NCCL" in message and text.startswith(_NCCL_DETAIL))
