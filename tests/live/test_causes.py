@@ -109,6 +109,7 @@ def test_the_wait_is_the_same_live_and_in_a_snapshot(box):
     ("name", "kind", "ranks", "words"),
     [
         ("all_blocked", "hang", [0, 1], ["no rank moves", "wait to read a pipe"]),
+        ("feeder_dies_beside_a_monitor", "stalled_rank", [1], ["thread fill has died"]),
         ("retries", "stalled_rank", [1], ["a loop that does no work", "JSONDecodeError"]),
     ],
 )
@@ -197,3 +198,15 @@ def test_ctrl_c_on_a_hung_job_does_not_replace_its_cause(box):
     alone = {"GPUWATCH_SOCKET": "none", "GPUWATCH_STATE_DIR": str(box.directory / "other")}
     (late,) = box.report("--once", "--no-stress", "--stall-after", "1.5", env=alone)[1]["incidents"]
     assert "It was interrupted at" in late["advice"] and "is the cause" not in late["advice"]
+
+
+def test_an_upload_is_stuck_only_if_its_peer_takes_nothing(box):
+    program = [sys.executable, PROGRAMS / "blocked.py"]
+    found = {}
+    for name in ("slow_upload", "stalled_upload"):
+        (box.directory / "sent").unlink(missing_ok=True)
+        pid = box.start([*program, name]).pid
+        wait_for(lambda: box.marked("sent"))
+        report = box.report("--once", "--stall-after", "1.5", "--pid", pid)[1]
+        found[name] = [each["kind"] for each in report["incidents"]]
+    assert found == {"slow_upload": [], "stalled_upload": ["hang"]}

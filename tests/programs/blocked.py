@@ -294,6 +294,136 @@ def starved_pool_with_a_timeout():
     starved_pool(workers=1, tasks=1, timeout=600)
 
 
+def monitor():
+    while True:
+        time.sleep(0.1)
+
+
+def thread_died_beside(other=monitor):
+    threading.Thread(target=other, daemon=True).start()
+    thread_died()
+
+
+def thread_died_beside_its_twin():
+    def fill_slowly():
+        queue.Queue().put(time.sleep(600))
+
+    thread_died_beside(fill_slowly)
+
+
+def flag_never_set():
+    state = {}
+
+    def load():
+        state["ready"] = fail()
+
+    threading.Thread(target=load).start()
+    while not state:
+        time.sleep(0.1)
+
+
+def flag_of_a_bystander():
+    state = {}
+    threading.Thread(target=fail).start()
+    while not state:
+        time.sleep(0.1)
+
+
+def polls_a_deadlock():
+    (thread := threading.Thread(target=reentrant_lock, daemon=True)).start()
+    while thread.is_alive():
+        time.sleep(0.1)
+
+
+def pool_cannot_start():
+    forking.Pool(2, initializer=lambda: time.sleep(0.1) or fail()).apply(int)
+
+
+class UnpicklableError(Exception):
+    def __init__(self, path, why):
+        super().__init__(f"{path}: {why}")
+
+
+def refuse():
+    raise UnpicklableError("a.parquet", "corrupt")
+
+
+def pool_cannot_collect():
+    forking.Pool(1).apply(refuse)
+
+
+def producer_raised():
+    forking.Process(target=fill, args=(batches := forking.Queue(),)).start()
+    batches.get()
+
+
+def producer_finished():
+    (producer := forking.Process(target=int)).start()
+    producer.join()
+    forking.Queue().get()
+
+
+def relay(source, sink):
+    sink.put(source.get())
+
+
+def both_wait_for_an_item(*others):
+    ours, theirs = forking.Queue(), forking.Queue()
+    forking.Process(target=relay, args=(theirs, ours)).start()
+    for other in others:
+        forking.Process(target=other).start()
+    ours.get()
+
+
+def one_worker_waits_and_one_sleeps():
+    both_wait_for_an_item(monitor)
+
+
+def fed_from_outside():
+    """A process that is no descendant any more holds the queue's other end."""
+    batches = forking.Queue()
+    if os.fork() == 0:
+        if os.fork() == 0:
+            time.sleep(600)
+        os._exit(0)
+    os.wait()
+    batches.get()
+
+
+def output_held_open():
+    subprocess.run("sleep 600 &", shell=True, capture_output=True, check=True)
+
+
+def awaits_a_child():
+    async def transcode():
+        child = await asyncio.create_subprocess_exec("yes", stdout=subprocess.PIPE)
+        await child.wait()
+
+    asyncio.run(transcode())
+
+
+def slow_upload(drains=True):
+    listener = socket.create_server(("127.0.0.1", 0))
+
+    def take_slowly():
+        connection, _ = listener.accept()
+        while drains and connection.recv(2000):
+            time.sleep(0.1)
+        time.sleep(600)
+
+    forking.Process(target=take_slowly, daemon=True).start()
+    connection = socket.create_connection(listener.getsockname())
+    listener.close()
+    connection.sendall(bytes(1_000_000))
+    connection.shutdown(socket.SHUT_WR)
+    pathlib.Path("sent").write_text("all of it")
+    connection.recv(1)
+
+
+def stalled_upload():
+    slow_upload(drains=False)
+
+
 def pool_lost_a_worker():
     forking.Pool(2).apply(die)
 

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import blocked
 import scenarios
@@ -199,6 +200,20 @@ def retries(rank):
 
 def feeder_dies(rank):
     batches = queue.Queue()
+    for faulty in steps(rank, 1):
+        if faulty:
+            threading.Thread(target=blocked.fill, args=(batches,)).start()
+            batches.get()  # culprit
+        reduce()
+
+
+def feeder_dies_beside_a_monitor(rank):
+    def monitor():
+        while Path("/proc/self/maps").read_bytes():
+            time.sleep(0.2)
+
+    batches = queue.Queue()
+    threading.Thread(target=monitor, daemon=True).start()
     for faulty in steps(rank, 1):
         if faulty:
             threading.Thread(target=blocked.fill, args=(batches,)).start()

@@ -27,6 +27,7 @@ _EASING = 3.0  # seconds for which a wait must look like work before its warning
 class _History:
     hangs: HangHistory = field(default_factory=HangHistory)
     alert: Finding | None = None  # the last hang finding of warning or worse, while it lasts
+    latest: Finding | None = None  # the same, of any severity
     found_at: float = 0.0  # when a hang was last found
     before_leaving: Finding | None = None  # the alert that stood when the job began to exit
     failed: bool = False  # the job's failure has been reported, so later ones are consequences
@@ -141,6 +142,7 @@ class JobDiagnosis:
             return [history.alert]
         finding = hang_finding(hang) if hang else self._unless_disproved(job, now, history)
         finding = _before_an_interrupt(job, finding, now, history)
+        history.latest = finding
         history.alert = finding if finding and finding.severity != "info" else None
         history.found_at = now if hang else history.found_at
         return [finding] if finding else []
@@ -156,7 +158,9 @@ class JobDiagnosis:
     def _followed(self, job: JobState, now: float, history: _History) -> list[Finding]:
         beneath = [other for other in self._jobs if other.root == job.root and not other.solo]
         if any(observed.unsettled(other, now) for other in (job, *beneath)):
-            return []
+            # The death of a helper does not end a hang, so that stands until it is judged again.
+            lives = not beneath and any(each.pid == job.root for each in job.live)
+            return [history.latest] if history.latest and lives else []
         findings = []
         if job.root in self._explained:
             # The ranks' deaths have been reported with their own job. Mark them here too, as under

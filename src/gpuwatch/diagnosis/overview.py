@@ -30,11 +30,12 @@ def overview(
     waits: Mapping[int, Wait] | None = None,
 ) -> Job:
     live = job.live
+    goes_on = bool(live) and (job.bare or job.solo)  # such a job can outlive one of its processes
     if finding is not None and not finding.event:
         state = "slow" if finding.kind is Kind.SLOW_RANK else "hung"
         if finding.kind is Kind.COLLECTIVE_MISMATCH and finding.waited_seconds is None:
             state = "mismatched"
-    elif any(rank.death and rank.death.code for rank in job.ranks) and not (job.bare and live):
+    elif any(rank.death and rank.death.code for rank in job.ranks) and not goes_on:
         state = "failed"
     elif not live:
         state = "ended"

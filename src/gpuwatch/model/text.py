@@ -9,6 +9,7 @@ from collections.abc import Iterable
 # line.
 BEYOND_JSON = "\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
 _CONTROLS = re.compile(f"[\x00-\x08\x0b-\x1f{BEYOND_JSON}\ud800-\udfff\ufffe\uffff]")
+_MOST_PIDS = 8  # in one list
 
 
 def plain(text: str) -> str:
@@ -50,7 +51,8 @@ def who(members: Iterable[tuple[int | None, int | None]]) -> str:
     if ranks:
         parts.append(f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}")
     if pids:
-        parts.append(f"pid{'s' * (len(pids) > 1)} {', '.join(map(str, pids))}")
+        more = f" and {len(pids) - _MOST_PIDS} more" * (len(pids) > _MOST_PIDS)
+        parts.append(f"pid{'s' * (len(pids) > 1)} {', '.join(map(str, pids[:_MOST_PIDS]))}{more}")
     return " and ".join(parts) or "a process"
 
 

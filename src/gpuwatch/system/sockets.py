@@ -22,6 +22,8 @@ class Socket(NamedTuple):
     remote: Endpoint
     state: int
     inode: int  # 0 for a connection that nobody has accepted yet
+    unsent: int  # bytes that the peer has not acknowledged
+    unread: int  # bytes that have arrived, and that the program has not read
 
 
 def sockets(pid: int) -> list[Socket]:
@@ -29,10 +31,10 @@ def sockets(pid: int) -> list[Socket]:
     for table in ("tcp", "tcp6", "udp", "udp6"):
         with contextlib.suppress(FileNotFoundError), open(f"/proc/{pid}/net/{table}") as file:
             for line in file.readlines(1 << 23)[1:]:
-                _, local, remote, state, *rest = line.split()
-                found.append(
-                    Socket(_endpoint(local), _endpoint(remote), int(state, 16), int(rest[5]))
-                )
+                _, local, remote, state, queues, *rest = line.split()
+                ends = _endpoint(local), _endpoint(remote)
+                unsent, unread = (int(each, 16) for each in queues.split(":"))
+                found.append(Socket(*ends, int(state, 16), int(rest[4]), unsent, unread))
     return found
 
 

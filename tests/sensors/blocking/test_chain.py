@@ -81,6 +81,9 @@ def chain_of(pid, kinds, spin=None, ready=lambda links: True):
         ("shared_lock", "lock sleep", "between processes", "blocked.py"),
         ("reentrant_lock", "lock sleep", None, "blocked.py"),
         ("task_that_blocks", "socket", None, None),
+        ("output_held_open", "pipe sleep", "]", "sleep"),
+        ("polls_a_deadlock", "sleep lock sleep", None, "blocked.py"),
+        ("one_worker_waits_and_one_sleeps", "signal sleep", "Queue.get", "blocked.py"),
     ],
 )
 def test_follows_the_wait_to_its_end(start, name, kinds, target, holder):
@@ -97,6 +100,7 @@ def test_follows_the_wait_to_its_end(start, name, kinds, target, holder):
         ("awaited_with_a_timeout", "task", "consume", "Queue.get"),
         ("awaits_a_reply", "task socket", "fetch", "StreamReader.read"),
         ("awaits_a_thread", "task worker pipe", "offload", "to_thread"),
+        ("awaits_a_child", "task child pipe", "transcode", "Process.wait"),
     ],
 )
 def test_an_event_loop_is_at_the_line_of_its_await(start, name, kinds, function, awaited):
@@ -113,6 +117,9 @@ def test_an_event_loop_is_at_the_line_of_its_await(start, name, kinds, function,
         ("task_died", "task", "task produce", "ValueError: label 1001 is out of range"),
         ("forgotten_task_died", "task", "task produce", "ValueError: label 1001 is out of range"),
         ("pool_lost_a_worker", "worker", "pool worker", "the task that it had taken is lost"),
+        ("flag_never_set", "sleep", "thread load", "ValueError: label 1001 is out of range"),
+        ("pool_cannot_start", "worker", "worker's init", "ValueError: label 1001 is out of range"),
+        ("producer_raised", "signal", "worker ", "ValueError: label 1001 is out of range"),
         ("producer_died", "signal", "worker ", "SIGKILL"),
         ("reaped_producer_died", "signal", "worker ", "SIGKILL"),
         ("shared_lock_orphaned", "lock", "holder", "the process that took it has ended"),
@@ -140,10 +147,41 @@ def test_a_pool_that_can_still_go_on_is_not_starved(start, name, kinds):
     assert not any(link.nobody_left for link in chain_of(start(name), kinds))
 
 
-def test_a_thread_that_died_and_fed_nothing_is_not_blamed(box, start):
-    pid = start("bystander_died")
-    (link,) = chain_of(pid, "signal", ready=lambda links: links[0].target == "Queue.get")
-    assert "ValueError" in box.marked("log") and link.ended is None
+@pytest.mark.parametrize(
+    ("name", "kinds"), [("bystander_died", "signal"), ("flag_of_a_bystander", "sleep")]
+)
+def test_a_thread_that_died_and_fed_nothing_is_not_blamed(box, start, name, kinds):
+    pid = start(name)
+    wait_for(lambda: "ValueError" in (box.marked("log") or ""))
+    (link,) = chain_of(pid, kinds)
+    assert link.ended is None
+
+
+def test_a_pool_whose_own_thread_has_died_has_lost_no_worker(start):
+    def is_named(links):
+        return links[0].ended and links[0].ended.name == "thread that collects results"
+
+    (link,) = chain_of(start("pool_cannot_collect"), "worker", ready=is_named)
+    assert link.ended.cause.startswith("TypeError")
+
+
+@pytest.mark.parametrize(
+    ("name", "in_vain"), [("thread_died_beside", True), ("thread_died_beside_its_twin", False)]
+)
+def test_a_wait_is_in_vain_unless_a_living_thread_could_end_it(start, name, in_vain):
+    (link,) = chain_of(start(name), "signal", ready=lambda links: links[0].ended)
+    assert link.in_vain == in_vain
+
+
+@pytest.mark.parametrize(
+    ("name", "fed"),
+    [("producer_finished", False), ("both_wait_for_an_item", False), ("fed_from_outside", True)],
+)
+def test_a_queue_is_for_requests_only_if_another_process_could_fill_it(start, name, fed):
+    def is_judged(links):
+        return (links[0].for_requests, links[0].nobody_left) == (fed, not fed)
+
+    assert chain_of(start(name), "signal", ready=is_judged)[0].target == "Queue.get"
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuwatch.diagnosis.hangs.chains import spin_of
+from gpuwatch.diagnosis.hangs.chains import spin_of, waits_in_vain
 from gpuwatch.model.gpu_modes import draws_much
 from gpuwatch.model.hangs import Certainty
 from gpuwatch.model.jobs import KEPT_SAMPLES, Activity, RankState
@@ -64,10 +64,22 @@ def moved(rank: RankState, since: float) -> bool:
     """Whether the rank made a collective, or its code changed line or changed a variable."""
     if (newest := last_collective(rank)) is not None and newest > since:
         return True
+    return _changed_place(rank, since)
+
+
+def _changed_place(rank: RankState, since: float) -> bool:
     return len({sample.place for sample in window(rank, since)}) > 1
 
 
 def busy(rank: RankState, since: float) -> bool:
+    """Whether the rank has been using the CPU or doing I/O, in a way that could get it further.
+
+    Once its lead thread waits in vain, what goes on beside that is only monitoring or the like.
+    """
+    return uses_resources(rank, since) and (_changed_place(rank, since) or not waits_in_vain(rank))
+
+
+def uses_resources(rank: RankState, since: float) -> bool:
     """Whether the rank, or a child of it, has been using the CPU or doing I/O."""
     if not (seconds := observed(rank, since)):
         return False

@@ -50,6 +50,13 @@ def is_proved_stuck(process: RankState) -> bool:
     )
 
 
+def waits_in_vain(process: RankState) -> bool:
+    """Whether nothing that the process's other threads and children do could end its wait."""
+    failed = process.thrown is not None and process.thrown.uncaught
+    sure = itertools.takewhile(lambda link: not link.presumed, own(process))
+    return (is_proved_stuck(process) and not failed) or any(link.in_vain for link in sure)
+
+
 def shows_a_fault(process: RankState) -> bool:
     """Whether the process's chain or exception shows a fault, even if nobody is kept waiting."""
     thrown = process.thrown

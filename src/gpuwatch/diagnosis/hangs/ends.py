@@ -92,7 +92,9 @@ def _by_chain(process: RankState, clock: Clock) -> Certainty | None:
         guessed = any(link.presumed for link in process.obstacles)
         return Certainty.COULD_BE_WORK if guessed else Certainty.IS_WORK
     if chains.shows_a_fault(process):
-        return Certainty.SUSPECTED
+        # That the work beside a wait in vain can't end it is read from the source, so is not sure.
+        beside = activity.uses_resources(process, clock.window_start)
+        return Certainty.COULD_BE_WORK if beside else Certainty.SUSPECTED
     if any(link.holder and link.holder.working for link in chains.firm(process)):
         return Certainty.COULD_BE_WORK  # a worker that waits for the disk uses little CPU
     unseen = works_elsewhere(process) or frames.shows("awaits_nodes", process.frames)

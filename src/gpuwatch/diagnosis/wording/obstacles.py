@@ -22,11 +22,14 @@ def blocked_on(rank: RankState, job: JobState) -> BlockedOn | None:
     return BlockedOn(first.kind.value, first.target, first.ended.name if first.ended else holder)
 
 
+def _waiters(rank: RankState) -> list[int]:
+    """For each link of the rank's chain, the pid of the process that waits."""
+    return [rank.pid, *(link.holder.pid if link.holder else 0 for link in rank.obstacles)]
+
+
 def _clauses(rank: RankState, job: JobState) -> list[str]:
-    waiters = [rank.pid, *(link.holder.pid if link.holder else 0 for link in rank.obstacles)]
-    return [
-        _clause(link, pid, rank, job) for link, pid in zip(rank.obstacles, waiters, strict=False)
-    ]
+    links = zip(rank.obstacles, _waiters(rank), strict=False)
+    return [_clause(link, pid, rank, job) for link, pid in links]
 
 
 def chain_rows(rank: RankState, job: JobState) -> Iterator[ChainRow]:
@@ -53,7 +56,7 @@ def why(rank: RankState, job: JobState, advice: str = "") -> Words:
         for link, following in list(zip(links, clauses[1:], strict=False))[leads_on:]
         if link.holder is not None
     ]
-    remedy = next(filter(None, (_remedy(link, links, job) for link in reversed(links))), "")
+    remedy = next(filter(None, (_remedy(link, rank, job) for link in reversed(links))), "")
     if thrown is not None and (thrown.uncaught or thrown.in_cleanup):
         stuck = "can't exit" if thrown.uncaught else "is stuck in the clean-up"
         inside = [f"is in {rank.call.op}"] if rank.call else []
@@ -156,7 +159,7 @@ def _clause(link: Obstacle, waiter: int, rank: RankState, job: JobState) -> str:
             text = f"waits for a mutex whose owner {gone}"
         case Blocker.LOCK if link.holder_gone:
             text = "waits for a lock that no thread of this forked process can release"
-        case Blocker.LOCK if party and link.closes_cycle and link is rank.obstacle:
+        case Blocker.LOCK if party and _is_its_own(link, rank.obstacles):
             text = f"waits for a lock that the same thread already holds, at {party.frame}"
         case Blocker.WORKER if link.nobody_left and not link.ended:
             text = f"waits for a task in its own {target}, where no worker is free to run it"
@@ -224,8 +227,18 @@ def _on_socket(link: Obstacle, holder: str | None) -> str:
     return f"{waits}, where {holder} listens" if holder else waits
 
 
-def _remedy(link: Obstacle, links: Sequence[Obstacle], job: JobState) -> str:
+def _is_its_own(link: Obstacle, links: Sequence[Obstacle]) -> bool:
+    """Whether the link's holder is the very thread that waits."""
+    if not link.closes_cycle or link.holder is None:
+        return False
+    waiter = next((each.holder for each in links[: links.index(link)][-1:]), None)
+    return waiter is None or (waiter.tid or waiter.pid) == (link.holder.tid or link.holder.pid)
+
+
+def _remedy(link: Obstacle, rank: RankState, job: JobState) -> str:
     """What to do about this link of the chain. It is empty if an earlier link should say that."""
+    links = rank.obstacles
+    waiter = _waiters(rank)[links.index(link)]
     in_family = all(x.kind in WITHIN_PROGRAM or x.presumed for x in links[: links.index(link)])
     if link.holder and link.holder.stopped:
         return f"Resume it with `kill -CONT {link.holder.pid}`."
@@ -235,6 +248,8 @@ def _remedy(link: Obstacle, links: Sequence[Obstacle], job: JobState) -> str:
         return ""  # the user can do nothing about what holds up another program
     if link.ended is not None:
         place = f"See {link.ended.frame}. " * (link.ended.frame is not None)
+        if link.kind is Blocker.WORKER and link.in_vain:
+            return f"{place}A Pool hides that error and waits for ever. ProcessPoolExecutor raises."
         return place + _AFTER_A_DEATH.get(link.kind, _HAND_OVER)
     if link.kind is Blocker.WORKER and (link.nobody_left or link.closes_cycle):
         return "A task must not wait for its own pool. Make that call directly, or in another pool."
@@ -245,10 +260,22 @@ def _remedy(link: Obstacle, links: Sequence[Obstacle], job: JobState) -> str:
             "A lock that another thread holds during a fork stays locked in the child. Start "
             'workers before threads, or with multiprocessing_context="spawn".'
         )
-    if link.kind is Blocker.LOCK and link.closes_cycle and link is links[0]:
-        return "A signal handler or a finaliser must not take a lock that it may have interrupted."
+    if link.kind is Blocker.LOCK and _is_its_own(link, links):
+        return (
+            "A thread can't take a Lock twice, so use an RLock. A signal handler or a finaliser "
+            "must not take a lock that it may have interrupted."
+        )
     if link.closes_cycle or [each.kind for each in links[:2]] == [Blocker.LOCK] * 2:
-        return _REMEDIES[Blocker.GIL] if link.kind is Blocker.GIL else _SAME_ORDER
+        return _IN_A_CYCLE.get(link.kind) or _REMEDIES.get(link.kind, "")
+    if link.kind is Blocker.FILE_LOCK and link.holder and link.holder.pid == waiter:
+        return "This process holds that lock itself. Each open of the file is locked separately."
+    if link.kind is Blocker.SIGNAL and link.nobody_left:
+        return (
+            "No thread or process is left that could end this wait. Look for one that finished "
+            "without saying so, or for an item that could not be sent."
+        )
+    if link.kind is Blocker.SOCKET and not link.target and not link.own_alarm:
+        return "Check the process that should answer, such as a multiprocessing Manager."
     if link.kind is Blocker.TERMINAL and link.writing:
         return "Its output is held up. Press Ctrl-Q there, or check the connection to it."
     kind = Blocker.TASK if link.own_alarm else link.kind
@@ -277,11 +304,17 @@ def _about_lock_file(link: Obstacle) -> str:
 
 
 _SAME_ORDER = "Threads that take the same locks must take them in the same order."
+_IN_A_CYCLE = {
+    Blocker.LOCK: _SAME_ORDER,
+    Blocker.MUTEX: _SAME_ORDER,
+    Blocker.FILE_LOCK: "The lock's holder waits in turn. It must release the lock before it waits.",
+    Blocker.PIPE: "Each waits for the other. Read all of a child's output, as communicate() does.",
+}
 _HAND_OVER = "Catch that error and pass it on to the code that waits, or give the wait a timeout."
 _AFTER_A_DEATH = {
     Blocker.WORKER: (
-        "Look for a crash or an out-of-memory kill. Unlike a Pool, ProcessPoolExecutor raises "
-        "an error when it loses a process."
+        "Look for a crash, an exit or an out-of-memory kill. Unlike a Pool, ProcessPoolExecutor "
+        "raises an error when it loses a process."
     ),
     Blocker.LOCK: "Whatever is ended while it holds a lock leaves it locked. Let it finish first.",
 }

@@ -258,7 +258,8 @@ def _held_up(reason: Reason, verdict: HangVerdict) -> Words:
 def _working(reason: Reason, verdict: HangVerdict) -> Words:
     text = f"{subject(reason.ranks, 'is', 'are')} still working while the others wait in "
     advice = "Nothing to do if this is a checkpoint or an evaluation that ends before the timeout."
-    for row in list(chain_rows(reason.ranks[0], verdict.job))[:1]:
+    living = any(link.holder and not link.presumed for link in reason.ranks[0].obstacles)
+    for row in list(chain_rows(reason.ranks[0], verdict.job))[:living]:
         advice = f"The work is that of {row.who}{f', at {row.frame}' * bool(row.frame)}. {advice}"
     return Words(text + operation(reason.wait), advice)
 

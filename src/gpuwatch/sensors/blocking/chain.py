@@ -1,6 +1,7 @@
 """Follows a thread's wait from holder to holder."""
 
 import contextlib
+import re
 from collections.abc import Callable, Collection, Iterator
 
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from gpuwatch.sensors.blocking.event_loops import wait_in_event_loop
 from gpuwatch.sensors.blocking.files import wait_on_file
 from gpuwatch.sensors.blocking.futexes import wait_for_gil, wait_on_futex, wants_gil
 from gpuwatch.sensors.blocking.locks import wait_on_lock
-from gpuwatch.sensors.blocking.polling import wait_in_polling_loop
+from gpuwatch.sensors.blocking.polling import setters_awaited, wait_in_polling_loop
 from gpuwatch.sensors.blocking.queues import wait_on_queue
 from gpuwatch.sensors.blocking.sleeps import wait_in_sleep
 from gpuwatch.sensors.blocking.store import wait_for_key
@@ -63,7 +64,8 @@ def follow(
             yield obstacle
             return
         process = holder.process
-        by_thread = obstacle.kind in _HELD_BY_THREADS and process is thread.process
+        among_threads = obstacle.kind in _HELD_BY_THREADS or obstacle.presumed
+        by_thread = among_threads and process is thread.process
         cycle = holder.tid in seen and (by_thread or process is not thread.process)
         party = holder.party(as_thread=by_thread)
         party = replace(party, frame=held_at) if held_at else party
@@ -98,16 +100,20 @@ def _completed(thread: Thread, step: Step, seen: Collection[int]) -> Step:
     """
     link, holder = step.obstacle, step.holder
     known = holder is not None or link.holder_gone or link.ended or link.for_requests
+    known = known or link.nobody_left
     if link.kind in _OWNERLESS and not known:
         if link.kind is not Blocker.SPIN:
-            with contextlib.suppress(OSError, UnreadableError):
-                link = replace(link, ended=ended.dead_waker(thread, thread.py_frames, link.target))
+            link = _with_a_dead_waker(thread, link, ended.wakers_of(link.target))
         holder = None if link.ended else _likeliest_holder(thread, link, seen)
         in_threading = link.ended or any(
             f.code.file.endswith("/threading.py") for f in thread.py_frames[:1]
         )
         alone = all(frames.shows("keeps_house", other.frames) for other in thread.others())
         link = replace(link, presumed=holder is not None, nobody_left=bool(in_threading and alone))
+    elif link.kind is Blocker.SLEEP and (setters := setters_awaited(thread)):
+        link = _with_a_dead_waker(thread, link, setters)
+        holder = None if link.ended else _held_up_by_a_lock(thread, seen)
+        link = replace(link, presumed=holder is not None)
     if frames.shows("may_serve", frames.on_top(thread.frames)):
         link = replace(link, for_requests=True)
     own_pipe = link.kind is Blocker.PIPE and holder == thread.process.main
@@ -127,6 +133,25 @@ def _completed(thread: Thread, step: Step, seen: Collection[int]) -> Step:
             link, for_requests=link.for_requests or serves, timed=link.timed or (unheld and wakes)
         )
     return step._replace(obstacle=link, holder=holder)
+
+
+def _with_a_dead_waker(thread: Thread, link: Obstacle, wakes: re.Pattern[str]) -> Obstacle:
+    with contextlib.suppress(OSError, UnreadableError):
+        if dead := ended.dead_waker(thread, thread.py_frames, wakes):
+            others = thread.others()[:_MOST_THREADS]
+            living = any(ended.would_wake(thread, other.frames, wakes) for other in others)
+            # A thread may park on an event for good, while the others do the job's work.
+            return replace(link, ended=dead, in_vain=not living and link.target != "Event.wait")
+    return link
+
+
+def _held_up_by_a_lock(thread: Thread, seen: Collection[int]) -> Thread | None:
+    """Another thread that runs the job's code, and waits for a lock whose holder is known."""
+    for other in thread.others()[:_MOST_THREADS]:
+        step = next_step(other) if other.runs_own_code and other.tid not in seen else None
+        if step and step.holder and step.obstacle.kind in (Blocker.LOCK, Blocker.MUTEX):
+            return other
+    return None
 
 
 def _likeliest_holder(thread: Thread, obstacle: Obstacle, seen: Collection[int]) -> Thread | None:

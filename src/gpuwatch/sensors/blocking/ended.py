@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from gpuwatch.model.logs import Raised
 from gpuwatch.model.obstacles import Ended, Thrown
@@ -24,24 +25,47 @@ _WAKERS = {
     "result": "set_result",
 }
 _ANY_WAKER = "release|put|set_result"
-_Death = tuple[str, Thrown, Sequence[Frame]]  # "thread" or "task", its exception and traceback
+_TRACEBACK_OF = re.compile(
+    r"Exception in thread|Task exception was never retrieved|Process [\w.-]+-\d[\d:]*:"
+)
 
 
-def dead_waker(thread: Thread, waiting: Sequence[PyFrame], call: str | None) -> Ended | None:
-    """The last thread or task to have died whose code would have ended the wait.
+class Death(NamedTuple):
+    kind: str  # "thread", "task" or "process"
+    thrown: Thrown
+    frames: Sequence[Frame]
 
-    `call` is the method that waits, such as "Queue.get".
-    """
-    wakes = re.compile(rf"\.({_WAKERS.get((call or '').rpartition('.')[2], _ANY_WAKER)})\(")
-    output = thread.process.host.output()
-    for kind, thrown, frames in (*_in_variables(thread, waiting), *reversed(_in_output(output))):
-        own = [frame for frame in frames if not is_stdlib(frame.file or "")]
-        if any(wakes.search(source.function_of(thread.process.pid, frame)) for frame in own):
-            return Ended(f"{kind} {own[-1].function}", str(thrown), thrown.frame)
+    def as_ended(self, name: str) -> Ended:
+        return Ended(name, str(self.thrown), self.thrown.frame)
+
+
+def wakers_of(call: str | None) -> re.Pattern[str]:
+    """A pattern for the code that would end a wait in the method `call`, such as "Queue.get"."""
+    return re.compile(rf"\.({_WAKERS.get((call or '').rpartition('.')[2], _ANY_WAKER)})\(")
+
+
+def dead_waker(thread: Thread, waiting: Sequence[PyFrame], wakes: re.Pattern[str]) -> Ended | None:
+    """The last thread or task to have died whose code would have ended the wait."""
+    for death in (*_in_variables(thread, waiting), *logged(thread, "thread", "task")):
+        if would_wake(thread, death.frames, wakes):
+            outermost = next(f for f in reversed(death.frames) if not is_stdlib(f.file or ""))
+            return death.as_ended(f"{death.kind} {outermost.function}")
     return None
 
 
-def _in_variables(thread: Thread, waiting: Sequence[PyFrame]) -> Iterator[_Death]:
+def would_wake(waiter: Thread, frames: Sequence[Frame], wakes: re.Pattern[str]) -> bool:
+    """Whether any function in `frames`, outside the standard library, has code that `wakes`."""
+    own = (frame for frame in frames if not is_stdlib(frame.file or ""))
+    return any(wakes.search(source.function_of(waiter.process.pid, frame)) for frame in own)
+
+
+def logged(thread: Thread, *kinds: str) -> list[Death]:
+    """The deaths of these kinds whose tracebacks are in the job's output, the latest first."""
+    found = _in_output(thread.process.host.output())
+    return [death for death in reversed(found) if death.kind in kinds]
+
+
+def _in_variables(thread: Thread, waiting: Sequence[PyFrame]) -> Iterator[Death]:
     """The failed tasks and futures that the variables of the `waiting` frames lead to.
 
     The job's output does not show these, as a task or a future does not print its exception while
@@ -58,26 +82,28 @@ def _in_variables(thread: Thread, waiting: Sequence[PyFrame]) -> Iterator[_Death
         for error in (word for word in held if is_exception(python.objects, word)):
             thrown, frames = exceptions.described(python, error)
             if thrown.error != "CancelledError":
-                yield "task" if kind == tasks.TASK else "thread", thrown, frames
+                yield Death("task" if kind == tasks.TASK else "thread", thrown, frames)
 
 
 @functools.lru_cache(4)
-def _in_output(text: str) -> list[_Death]:
-    if not (start := re.search("Exception in thread|Task exception was never retrieved", text)):
+def _in_output(text: str) -> list[Death]:
+    if not (start := _TRACEBACK_OF.search(text)):
         return []
     # Imported here because the log readers' patterns take a while to compile, and a healthy job
     # never needs them.
     from gpuwatch.formats.logs.reader import read_text
 
     text = text[text.rfind("\n", 0, start.start()) + 1 :]
-    lines, found = text.split("\n"), list[_Death]()
+    lines, found = text.split("\n"), list[Death]()
     for sign in read_text(text, "stderr").signs:
         if isinstance(sign, Raised) and sign.error:
             thrown = Thrown(sign.error, sign.message.partition("\n")[0], user_frame(sign.frames))
             if any(frame.function == "_bootstrap_inner" for frame in sign.frames):
-                found.append(("thread", thrown, sign.frames))
+                found.append(Death("thread", thrown, sign.frames))
+            elif any(frame.function == "_bootstrap" for frame in sign.frames[-1:]):
+                found.append(Death("process", thrown, sign.frames))
             elif any("future: <Task" in line for line in lines[max(0, sign.line - 3) : sign.line]):
-                found.append(("task", thrown, sign.frames))
+                found.append(Death("task", thrown, sign.frames))
     return found
 
 
@@ -105,6 +131,8 @@ def child(thread: Thread) -> Ended | None:
                 )
                 codes.setdefault(pid, code)
     for pid, code in codes.items():
+        if code == 1 and (raised := logged(thread, "process")):
+            return raised[0].as_ended(f"worker {pid}")
         if code:
             return Ended(f"worker {pid}", signal_name(-code) if code < 0 else f"exit status {code}")
     return None

@@ -99,6 +99,7 @@ def _on_socket(process: Process, inode: int, *, writing: bool, timed: bool) -> S
         link = Obstacle(Blocker.SOCKET, str(own.local), stage="listening", timed=timed)
         return Step(replace(link, for_requests=True))
     other = next((s for s in table if (s.local, s.remote) == (own.remote, own.local)), None)
+    unread = own.unsent + (other.unread if other else 0)
     stage = "connecting" if own.state == sockets.CONNECTING else None
     if other is not None and not other.inode:
         listeners = (s for s in table if s.state == sockets.LISTENING)
@@ -110,7 +111,7 @@ def _on_socket(process: Process, inode: int, *, writing: bool, timed: bool) -> S
         ends = descriptors.openers(f"socket:[{other.inode}]", process.host.stats)
         holder = process.host.first_of(end.pid for end in ends)
     found = Obstacle(Blocker.SOCKET, str(own.remote), writing=writing, stage=stage, timed=timed)
-    return Step(found, holder)
+    return Step(replace(found, unread=unread), holder)
 
 
 def _on_path(process: Process, call: Syscall) -> Step | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import re
 import time
@@ -144,13 +145,14 @@ class _Looks:
                     obstacles = list(self._obstacles)
             if moved and not self._has_optimizer:
                 self._has_optimizer = _has_optimizer(lead)
+        uploads = _is_draining(self._obstacles, obstacles)
         self._obstacles, self._thrown = tuple(obstacles), thrown
         # Note when an outside program last worked for the rank. Once its answer arrives, the rank
         # waits for other things, and those waits are timed from then.
         others = (o for o in obstacles if o.kind not in WITHIN_PROGRAM and not o.presumed)
-        if any(each.holder and each.holder.working for each in others):
+        if uploads or any(each.holder and each.holder.working for each in others):
             self._served_at = now
-        self._settled.see((_place_of(rank), [(o.kind, o.target) for o in obstacles]), now)
+        self._settled.see((_place_of(rank), [(o.kind, o.target, o.unread) for o in obstacles]), now)
         self._at, self._place = now, _place_of(rank)
 
     def _follow(
@@ -195,6 +197,16 @@ class _Looks:
             self._worked_at[party.pid] = now
         ago = now - self._worked_at[party.pid] if party.pid in self._worked_at else None
         return replace(party, working=ago == 0, worked_ago=ago)
+
+
+def _is_draining(before: Sequence[Obstacle], now: Sequence[Obstacle]) -> bool:
+    """Whether a peer has taken more of what was sent to it, between two looks at one wait.
+
+    The kernel buffers megabytes, so a slow upload goes on for long without waking its sender.
+    """
+    earlier = {link.target: link.unread for link in before if link.unread}
+    own = itertools.takewhile(lambda link: not link.presumed, now)
+    return any(earlier.get(link.target, link.unread) != link.unread for link in own)
 
 
 def _has_gone_on(lead: Thread, rank: RankState) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the file that a sleeping loop polls for.
+"""Finds the file or the variable that a sleeping loop polls for.
 
 The kernel shows only the sleep, so the loop's source code is read.
 """
@@ -24,6 +24,8 @@ _ATTEMPTS = ("open", "mkdir", "makedirs", "touch", "load")
 _LOCK = re.compile(r"(?<![bcf])lock|flock|\.lck", re.I)  # not "block" or "clock"
 _LOCK_PATH = re.compile(r"_?lock_?(file|path|dir)\w*")
 _LOOP = re.compile(r"(while|for)\b")
+_IDLES = re.compile(r"(\w+\.)*(sleep|print|debug|info)\(")
+_SETS = r"\b({})\b(\[.*\])?( *\+?=[^=]|\.(append|add|set|put|update)\()"
 _FRAMES = 4  # frames to search for the loop, as it may sleep in a helper function
 
 
@@ -38,6 +40,24 @@ def wait_in_polling_loop(thread: Thread, call: procfs.Syscall) -> Step | None:
         if loop and "/filelock/" not in frame.code.file:
             break
     return None
+
+
+def setters_awaited(thread: Thread) -> re.Pattern[str] | None:
+    """If the thread only sleeps until some variables change, a pattern for code that sets them."""
+    if (python := thread.process.interpreter) is None or not thread.py_frames:
+        return None
+    loops = (text for text in source.statements(python, thread.py_frames[0]) if _LOOP.match(text))
+    match source.parsed(next(loops, "")):
+        case ast.Module(body=[ast.While(test=test, body=body)]) if all(map(_only_idles, body)):
+            names = {getattr(node, "attr", getattr(node, "id", "self")) for node in ast.walk(test)}
+            if words := "|".join(sorted(names - {"self"})):
+                return re.compile(_SETS.format(words))
+    return None
+
+
+def _only_idles(statement: ast.stmt) -> bool:
+    is_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
+    return is_call and _IDLES.match(ast.unparse(statement)) is not None
 
 
 def _of_loop(thread: Thread, python: Interpreter, frame: PyFrame, loop: str) -> Step | None:

@@ -1,16 +1,20 @@
 """Waits for the workers of a DataLoader or a pool, be they processes or threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from gpuwatch.model import frames
 from gpuwatch.model.obstacles import Blocker, Ended, Obstacle
+from gpuwatch.model.stacks import Frame
+from gpuwatch.sensors.blocking import ended
 from gpuwatch.sensors.blocking.subjects import Step, Thread
+from gpuwatch.sensors.cpython import source
 from gpuwatch.sensors.cpython.instances import attributes, members
 from gpuwatch.system.procfs import Syscall
 
 _LOST = Ended("pool worker", "the task that it had taken is lost")
+_REPEATEDLY = 4  # so many workers that fail to start show that none will
 
 
 def wait_for_worker(thread: Thread, call: Syscall) -> Step | None:
@@ -22,6 +26,8 @@ def wait_for_worker(thread: Thread, call: Syscall) -> Step | None:
     timed = not loading and (call.name != "futex" or bool(call.arguments[3]))
     if _starves_its_pool(thread):
         return Step(Obstacle(Blocker.WORKER, "thread pool", nobody_left=True))
+    if any(loop.name == "Pool" for loop in loops) and (broken := _broken_pool(thread)):
+        return Step(Obstacle(Blocker.WORKER, "Pool", timed=timed, ended=broken, in_vain=True))
     if step := busy_worker(thread, loops.__contains__):
         return step._replace(obstacle=replace(step.obstacle, timed=timed))
     if _has_lost_its_task(thread):
@@ -81,6 +87,31 @@ def _starves_its_pool(thread: Thread) -> bool:
     executor = objects.memory.word(reference + 16)  # a weak reference begins with its object
     most = objects.small_int(attributes(objects, executor).get("_max_workers", 0))
     return len(workers) == most and all(map(waits_for_a_queued_task, workers))
+
+
+def _broken_pool(thread: Thread) -> Ended | None:
+    """The death after which a Pool can deliver no more results, if there has been one.
+
+    It never replaces the thread that collects them. It does replace a worker whose initializer
+    raises, and goes on doing so for ever.
+    """
+
+    def initializes(stack: Sequence[Frame]) -> bool:
+        inside = (f for f in stack if f.function == "worker" and (f.file or "").endswith("pool.py"))
+        return any("initializer(" in source.line_at(thread.process.pid, f) for f in inside)
+
+    def collects(stack: Sequence[Frame]) -> bool:
+        return any(frame.function == "_handle_results" for frame in stack)
+
+    if not any(collects(other.frames) for other in thread.others()):
+        for death in ended.logged(thread, "thread"):
+            if collects(death.frames):
+                return death.as_ended("thread that collects results")
+    failed = [death for death in ended.logged(thread, "process") if initializes(death.frames)]
+    if len(failed) < _REPEATEDLY:
+        return None
+    workers = (each.frames for each in thread.process.children() if frames.duty_of(each.frames))
+    return failed[0].as_ended("worker's initializer") if all(map(initializes, workers)) else None
 
 
 def _has_lost_its_task(thread: Thread) -> bool:
