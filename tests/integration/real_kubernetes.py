@@ -130,7 +130,9 @@ def assert_names_the_stall(incidents):
 
 
 def verdict(box, **options):
-    return box.report("kubernetes", "-l", "job=train", "--stall-after", "3", **options)[1]
+    report = box.report("kubernetes", "-l", "job=train", "--stall-after", "3", **options)[1]
+    print(report)
+    return report
 
 
 def test_the_daemonset_names_the_pod_the_rank_and_the_line(kube, box, daemonset):

@@ -158,8 +158,11 @@ def _on_purpose(job: JobState, deaths: Sequence[Death]) -> bool:
 def ending_of(job: JobState) -> Ending | None:
     """How the job ended, going by the first rank to exit abnormally.
 
-    With no such rank, this is None for as long as any rank lives.
+    With no such rank, this is None for as long as any rank lives. A command that still runs has
+    not ended either, whatever has become of its helpers.
     """
+    if job.solo and any(each.pid == job.root for each in job.live):
+        return None
     ranks = {rank.pid for rank in job.ranks}
     codes = [death.code for death in job.all_deaths if death.pid in ranks]
     if (code := next(filter(None, codes), None)) is None:
