@@ -71,6 +71,13 @@ def test_a_healthy_job_seen_at_different_moments_blames_nobody(moments):
     assert merged(found).status == "ok"
 
 
+@pytest.mark.parametrize("later", [0, 5])
+def test_a_hang_after_few_calls_is_named_though_one_snapshot_came_later(later):
+    waiters = host("node0", (0, 1), reached=6, quiet=30, waiting=True)
+    absent = host("node1", (2, 3), reached=5, quiet=30 + later, waiting=False)
+    assert blamed(merged([waiters, absent])) == [("node1", 2), ("node1", 3)]
+
+
 def test_a_wait_that_a_later_snapshot_shows_to_be_over_is_no_hang():
     early = host("node0", (0, 1), reached=50, quiet=30, waiting=True)
     late = host("node1", (2, 3), reached=51, quiet=0, waiting=False)

@@ -88,10 +88,16 @@ def _drop_earlier_incarnations(by_rank: dict[int, list[Collective]]) -> None:
 
     The new group keeps the name and counts from 1, and ranks make it at different moments. A rank
     that had finished everything before a peer began is still showing the old group.
+
+    Times from different hosts can be seconds apart, though. So a rank is kept if that peer has
+    finished the same call as the rank's last, which is how a rank looks that is only behind.
     """
-    starts = [entries[0].at for entries in by_rank.values() if entries[0].seq == 1]
-    began = max(starts, default=None)
+    from_the_start = (entries for entries in by_rank.values() if entries[0].seq == 1)
+    if (newest := max(from_the_start, key=lambda entries: entries[0].at, default=None)) is None:
+        return
     for index, entries in list(by_rank.items()):
-        finished_before = began is not None and entries[-1].at < began
-        if finished_before and entries[-1].seq > 1 and all(entry.done for entry in entries):
-            del by_rank[index]
+        last = entries[-1]
+        if last.at < newest[0].at and last.seq > 1 and all(entry.done for entry in entries):
+            finished = ((each.seq, each.op, each.inputs) for each in newest if each.done)
+            if (last.seq, last.op, last.inputs) not in finished:
+                del by_rank[index]
