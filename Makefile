@@ -79,6 +79,7 @@ $(REAL_DIR)/kubernetes/bin/kubelet:
 recorder-matrix: .venv/test-ready $(MATRIX_PYTHONS)
 	GPUWATCH_TEST_PYTHONS="$(abspath $(MATRIX_PYTHONS)) $(MORE_PYTHONS)" $(BIN)/pytest -s -q tests/live/test_recorder.py -k own_dump
 	GPUWATCH_NCCL_PYTHONS="$(abspath $(NCCL2_PYTHONS))" $(BIN)/pytest -q tests/nccl/test_recorders.py
+	GPUWATCH_NCCL_PYTHONS="$(abspath $(MATRIX_PYTHONS))" $(BIN)/pytest -q tests/nccl/test_memory.py -k figures
 
 layouts: .venv/test-ready $(MATRIX_PYTHONS)
 	$(BIN)/python scripts/layouts.py $(BIN)/python $(MATRIX_PYTHONS)

@@ -15,7 +15,10 @@ _DESCRIBE = """
 import importlib.metadata, json, sysconfig
 print(json.dumps([importlib.metadata.version("torch"), sysconfig.get_path("purelib")]))
 """
-_HEADERS = ("nvidia/cu13/include", "nvidia/nccl/include", "triton/backends/nvidia/include")
+_HEADERS = (
+    *("nvidia/cu13/include", "nvidia/cuda_runtime/include"),  # CUDA 13's and CUDA 12's
+    *("nvidia/nccl/include", "triton/backends/nvidia/include"),
+)
 # CUDA's half-precision headers need files that the wheels lack.
 _WITHOUT = ("__CUDA_FP16_H__", "__CUDA_BF16_H__", "__CUDA_FP8_H__")
 

@@ -136,6 +136,13 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
   return cudaSuccess;
 }
 
+#if CUDART_VERSION < 13000
+cudaError_t cudaGetDriverEntryPoint(const char *name, void **function, unsigned long long flags,
+                                    cudaDriverEntryPointQueryResult *found) {
+  return cudaGetDriverEntryPointByVersion(name, function, CUDART_VERSION, flags, found);
+}
+#endif
+
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute, CUdevice) {
   *value = 0;
   return CUDA_SUCCESS;

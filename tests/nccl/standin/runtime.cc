@@ -218,7 +218,10 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus *status,
                                      unsigned long long *id, cudaGraph_t *graph,
-                                     const cudaGraphNode_t **, const cudaGraphEdgeData **,
+                                     const cudaGraphNode_t **,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData **,
+#endif
                                      size_t *dependencies) {
   static CUgraph_st unfinished;  // callers only attach user objects to it
   if (auto capture = mark(stream).capture) {
