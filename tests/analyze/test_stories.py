@@ -28,6 +28,10 @@ def raised(error="ValueError: label 1001", file="/job/train.py", function="<modu
     return f'Traceback (most recent call last):\n  File "{file}", line 7, in {function}\n{error}\n'
 
 
+def of_rank(number, text):
+    return textwrap.indent(text, f"[rank{number}]: ")
+
+
 TIME_LIMIT = (
     "slurmstepd: error: *** JOB 1 ON oak3 CANCELLED AT 2026-01-02T03:04:05 DUE TO TIME LIMIT ***\n"
 )
@@ -176,6 +180,7 @@ SUMMARY += "  rank      : 0 (local_rank: 0)\n  exitcode  : 1 (pid: 8)\n"
             0,
         ),
         (BAR[:900] + raised() + BAR[860:900] + "\n", "critical", "label 1001", 0),
+        (of_rank(1, raised()) + BAR + of_rank(0, raised()), "critical", "ranks 0-1", 0),
         (raised() + raised("OSError: no model", "/job/test.py"), "critical", "label 1001", 0),
         # It can't be told.
         (OPENING + steps() + raised() + BAR + OPENING + steps(), "unknown", "", 1),

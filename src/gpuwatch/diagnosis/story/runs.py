@@ -147,12 +147,21 @@ def _is_a_new_run(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> 
         return later.works or last.works or bool(later.causes) or not later.endings
     if not opens_alike and (not later.works or _lost_a_task(last.endings)):
         return False
+    if not opens_alike and not closed and _spreads(earlier, later):
+        return False
     if later.surely_works:
         return True
     if not later.endings:
         lasts = later.works or later.finishes or later.length > _GRACE
         return lasts if opens_alike else closed and later.finishes
     return closed or _fails_anew(earlier, later, opens_alike)
+
+
+def _spreads(earlier: Sequence[_Part], later: _Part) -> bool:
+    """Whether `later` shows other ranks that worked on for a while, and then met the same error."""
+    ranks = set[int]().union(*(part.ranks for part in earlier))
+    alike = any(part.errors & later.errors for part in earlier)
+    return alike and bool(ranks and later.ranks) and ranks.isdisjoint(later.ranks)
 
 
 def _fails_anew(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> bool:
