@@ -355,3 +355,67 @@ def test_a_relay_that_is_killed_behind_a_slow_reader_loses_nothing_and_run_says_
 def test_a_pause_and_work_that_is_done_elsewhere_are_no_hang(box, script, status):
     flags = "--on-hang=kill", "--stall-after=0.5"
     assert box.gpuwatch("run", *flags, "--", "sh", "-c", script).returncode == status
+
+
+GROUP = """
+import asyncio
+async def fetch(shard):
+    raise ValueError(f"bad shard {shard}")
+async def main():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(fetch(1)), group.create_task(fetch(2))
+asyncio.run(main())
+"""
+HOOK_EXITS = """
+import os, threading
+threading.excepthook = lambda error: (threading.__excepthook__(error), os._exit(1))
+threading.Thread(target=lambda: int("abc")).start()
+threading.Event().wait()
+"""
+LOGS_AND_GOES_ON = """
+import logging, sys
+try:
+    import apex_missing
+except ImportError:
+    logging.exception("no fused kernels")
+sys.exit("the loss is NaN")
+"""
+OUTLIVES_A_CRASH = """
+import subprocess, sys, time
+subprocess.run([sys.executable, "-c", "import ctypes; ctypes.string_at(0)"])
+time.sleep(2)
+{}["lr"]
+"""
+WORKER_IS_KILLED = """
+import concurrent.futures, multiprocessing, os
+def work():
+    os.kill(os.getpid(), 9)
+context = multiprocessing.get_context("fork")
+concurrent.futures.ProcessPoolExecutor(1, context).submit(work).result()
+"""
+RETRIED = """
+import sys
+if sys.argv[1] == "fetch":
+    raise OSError("the mirror is down")
+[][0]
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "script", "words"),
+    [
+        (GROUP, None, ["raised ValueError: bad shard 1"]),
+        (HOOK_EXITS, None, ["raised ValueError: invalid literal"]),
+        (LOGS_AND_GOES_ON, None, ["failed after logging ModuleNotFoundError"]),
+        (OUTLIVES_A_CRASH, None, ["crashed with SIGSEGV", "raised KeyError"]),
+        (WORKER_IS_KILLED, None, ["was killed by SIGKILL"]),
+        (RETRIED, "$0 job.py fetch || true; $0 job.py train; exit", ["raised IndexError"]),
+    ],
+    ids=["group", "hook", "logged", "outlived", "pool", "retried"],
+)
+def test_the_error_that_ended_a_command_is_the_one_named(box, code, script, words):
+    (box.directory / "job.py").write_text(code)
+    command = ["sh", "-c", script, sys.executable] if script else [sys.executable, "job.py"]
+    summaries = [each["summary"] for each in box.run(command)[1]["incidents"]]
+    assert len(summaries) == len(words), summaries
+    assert all(any(each in summary for summary in summaries) for each in words), summaries

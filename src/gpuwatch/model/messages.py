@@ -38,6 +38,7 @@ _ROLES: tuple[tuple[Role, re.Pattern[str]], ...] = (
         "relay",
         re.compile(
             r"^[\w.]*(?:ChildFailedError|Process(?:Raised|Exited)Exception|CalledProcessError"
+            r"|BrokenProcessPool"
             r"|PapermillExecutionError|RayActorError|ActorDiedError|WorkerCrashedError|EngineDeadError|SystemExit)\b"
             r"|DataLoader worker \(pid\(s\) [\d, ]+\) exited unexpectedly|by signal: Terminated"
             r"|Engine core initialization failed|Horovod detected that one or more processes"

@@ -128,7 +128,8 @@ def _body(incident: Incident, limit: int | None) -> list[Line]:
     if limit is not None and len(lines) > limit:
         lines = [*lines[:limit], Line("...", "faint", indent=2)]
     if not incident.ranks:
-        lines += [Line(f"> {c.frame}", "strong", indent=2) for c in incident.culprits if c.frame]
+        frames = dict.fromkeys(culprit.frame for culprit in incident.culprits if culprit.frame)
+        lines += [Line(f"> {frame}", "strong", indent=2) for frame in frames]
     chain = [(">", row.who, row.does, str(row.frame or "")) for row in incident.chain]
     lines += [Line(text, "strong", indent=2) for text in columns(chain)]
     return [*lines, Line(incident.advice, indent=2, wrap=True)]

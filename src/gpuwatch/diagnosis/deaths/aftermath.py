@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpuwatch.diagnosis.deaths import observed
 from gpuwatch.diagnosis.deaths.failures import gather
 from gpuwatch.diagnosis.hangs.groups import Groups
+from gpuwatch.diagnosis.story.reruns import starts_of_reruns
 from gpuwatch.diagnosis.story.survival import what_led_to_the_end
 from gpuwatch.model.collectives import Collective
 from gpuwatch.model.deaths import Failure
@@ -137,11 +138,18 @@ class Aftermath:
 
 
 def _own_part(logs: Sequence[Log], job: JobState, deaths: Sequence[Death]) -> Sequence[Log]:
-    """The logs, without the children's tracebacks if the command later died of its own error."""
+    """The logs, without the tracebacks that a command outlived before it failed.
+
+    Those are its children's if it died of its own error, and those of earlier attempts if it is a
+    script that ran one program several times.
+    """
     root = next((rank for rank in job.ranks if job.solo and rank.pid == job.root), None)
     died = any(death.pid == job.root and (death.code or 0) > 0 for death in deaths)
-    if not died or root is None or not root.executable.startswith("python") or not logs:
+    if not died or root is None or not logs:
         return logs
+    if not root.executable.startswith("python"):
+        first = max(starts_of_reruns(logs[0]), default=0)
+        return [replace(logs[0], signs=[s for s in logs[0].signs if s.line >= first]), *logs[1:]]
     last = next((each for each in reversed(logs[0].of(Raised)) if each.rooted), None)
     if last is None or role_of(last.error, last.message) != "own" or last.rank is not None:
         return logs

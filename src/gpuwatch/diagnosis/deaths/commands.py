@@ -11,6 +11,9 @@ from gpuwatch.diagnosis.deaths.observed import RELATED, names_a_cause
 from gpuwatch.model.deaths import DeathCause, DeathVerdict, request_behind
 from gpuwatch.model.jobs import Death, JobState
 
+# Seconds. A command that fails so much later than a child's crash need not have failed of it.
+_OUTLIVED = 1.5
+
 
 def command_failures(
     job: JobState, now: float, reported: Set[int]
@@ -30,8 +33,10 @@ def command_failures(
             if failure := aftermath.failure_of(death.pid):
                 (verdict,) = with_known(own_failures(aftermath, [failure]), aftermath)
                 yield death.pid, verdict, aftermath
-        return
     root = next((death for death in deaths if death.pid == job.root), None)
+    if grave:
+        yield from _after_a_crash(job, root, grave, now) if job.root not in reported else ()
+        return
     if root is not None and root.code == 0:
         # The command succeeded, but a launcher can ignore its ranks' failures. If the job ended
         # before gpuwatch found it, a failed rank is reported here instead.
@@ -48,6 +53,19 @@ def command_failures(
         # A command that only exits with an error code, as a failed check does, needs no incident.
         if verdict.cause is not DeathCause.UNEXPLAINED_EXIT or _is_logged(verdict):
             yield root.pid, verdict, aftermath
+
+
+def _after_a_crash(
+    job: JobState, root: Death | None, grave: list[Death], now: float
+) -> Iterator[tuple[int, DeathVerdict, Aftermath]]:
+    """The command's own exception, if it lived through its child's crash and failed later."""
+    if root is None or root.code != 1 or root.at - max(death.at for death in grave) < _OUTLIVED:
+        return
+    aftermath = Aftermath.of(job, [root], now)
+    failure = aftermath.failure_of(root.pid)
+    if failure and failure.raised and failure.role == "own" and "dataloader" not in failure.forms:
+        (verdict,) = with_known(own_failures(aftermath, [failure]), aftermath)
+        yield root.pid, verdict, aftermath
 
 
 def _is_logged(verdict: DeathVerdict) -> bool:

@@ -113,7 +113,8 @@ def _fatal(
                 # tests.
                 continue
             elif raised.doubtful and is_of_a_thread(raised):
-                continue
+                # A hook for threads' exceptions may exit once it has printed one.
+                doubtful += [raised] * (raised.end == log.lines)
             elif watched and not (last or raised.rooted):
                 # A watched job's output ends where the job failed, so an earlier traceback was not
                 # fatal.

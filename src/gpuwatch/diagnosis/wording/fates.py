@@ -7,6 +7,7 @@ from typing import assert_never
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.diagnosis.deaths.doubts import last_words
 from gpuwatch.diagnosis.deaths.fates import faulted_frames, label, overflowed
+from gpuwatch.diagnosis.story.signs import is_a_probe
 from gpuwatch.diagnosis.wording import pods
 from gpuwatch.diagnosis.wording.gpu_memory import shortage_in
 from gpuwatch.diagnosis.wording.phrases import Words
@@ -14,7 +15,7 @@ from gpuwatch.model.deaths import Ending, Failure, Fate
 from gpuwatch.model.frames import shows
 from gpuwatch.model.jobs import MappedFile
 from gpuwatch.model.kinds import Kind
-from gpuwatch.model.logs import Exit
+from gpuwatch.model.logs import Exit, Raised
 from gpuwatch.model.messages import gist
 from gpuwatch.model.stacks import meaningful, user_frame
 from gpuwatch.model.text import signal_name, size
@@ -54,6 +55,19 @@ def _where_the_stack_is(aftermath: Aftermath) -> str:
     )
 
 
+def _was_logged(failure: Failure) -> bool:
+    return isinstance(failure.sign, Raised) and failure.sign.logged and not failure.sign.uncaught
+
+
+def _may_be_harmless(failure: Failure, aftermath: Aftermath) -> bool:
+    """Whether a logged exception is of a kind that programs live through, and output follows it."""
+    sign = failure.sign
+    if not isinstance(sign, Raised) or not _was_logged(failure):
+        return False
+    went_on = any(log.name == sign.file and log.lines > sign.end for log in aftermath.logs)
+    return sign.doubtful or (is_a_probe(sign) and went_on and aftermath.job.solo)
+
+
 def words_for(fate: Fate, aftermath: Aftermath, *, several: bool) -> Words:
     """Words for how a process ended. The text is to follow that process's name."""
     failure, death = fate.failure, fate.failure.death
@@ -70,9 +84,16 @@ def words_for(fate: Fate, aftermath: Aftermath, *, several: bool) -> Words:
                 f"lost a DataLoader worker as that handed over a batch ({error_line(failure)})",
                 "The worker was killed or crashed. See dmesg for an OOM kill.",
             )
+        case Ending.RAISED if _may_be_harmless(failure, aftermath):
+            logged = (
+                "The program caught and logged that exception, and exited with an error later, so "
+                "it need not be the cause. See the end of its output."
+            )
+            return Words(f"failed after logging {error_line(failure)}", logged)
         case Ending.RAISED:
-            uncaught = "The exception was not caught." + f" See {fate.frame}." * bool(fate.frame)
-            return Words(f"raised {error_line(failure)}", advice_for(fate, aftermath, uncaught))
+            fared = "was logged, and the job failed" if _was_logged(failure) else "was not caught"
+            plain = f"The exception {fared}." + f" See {fate.frame}." * bool(fate.frame)
+            return Words(f"raised {error_line(failure)}", advice_for(fate, aftermath, plain))
         case Ending.EXITED | Ending.VANISHED:
             advice = (
                 "It printed no traceback. Look for a call of exit, or for its output elsewhere."

@@ -191,8 +191,12 @@ class Tracebacks(Reader):
         block.twins = line.text.count("Traceback (most") - 1
         raised.mixed = block.twins > 0 or bool(previous and previous.after is None and not ranked)
         if previous and previous.after is not None:
-            if header[1] == "Original ":
+            # Of the exceptions in a group, the first is reported in place of the group.
+            grouped = before.strip() == "|" and not previous.chained
+            if header[1] == "Original " or (grouped and previous.raised.error.endswith("Group")):
                 block.outer = previous.raised.frames
+            elif grouped:
+                raised.harmless = True
             if previous.chained or block.outer:
                 block.earlier = earlier = previous.raised
                 raised.rank = earlier.rank
@@ -400,7 +404,7 @@ def _says_more(earlier: Raised, later: Raised) -> bool:
 
 
 def _margin(before: str) -> re.Pattern[str] | None:
-    if before.strip() == "+":
+    if before.strip() in ("+", "|"):
         return re.compile(r"\|")  # the margin of an exception group's traceback
     # A few characters before a header may be unittest's progress letters, which are not a margin.
     if not 3 < len(before.strip()) < 200:

@@ -1,5 +1,7 @@
 """The exception that a thread is handling, or that has ended the program."""
 
+import os
+
 from msgspec.structs import replace
 
 from gpuwatch.model.obstacles import Thrown
@@ -84,6 +86,9 @@ def _message(python: Interpreter, error: int) -> str:
         texts = [as_text(objects, argument) for argument in arguments[:3]]
     except UnreadableError:
         return ""
+    match texts:
+        case [str(number), str(text)] if number.isdecimal() and text == os.strerror(int(number)):
+            return f"[Errno {number}] {text}"
     return ", ".join(filter(None, texts)).strip().partition("\n")[0][:300]
 
 
