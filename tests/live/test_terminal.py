@@ -125,7 +125,7 @@ def test_a_job_on_many_hosts_is_followed_live(box):
     terminal.expect(" OK ")
     terminal.keys("3")
     terminal.expect("resolved")
-    assert "1 incident" in terminal.screen()
+    terminal.expect(" 1 incident")  # the count comes once the stored ones have been read
 
     enter("ended")
     terminal.keys("2")
