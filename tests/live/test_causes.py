@@ -200,13 +200,20 @@ def test_ctrl_c_on_a_hung_job_does_not_replace_its_cause(box):
     assert "It was interrupted at" in late["advice"] and "is the cause" not in late["advice"]
 
 
-def test_an_upload_is_stuck_only_if_its_peer_takes_nothing(box):
+@pytest.mark.parametrize("transfer", ["upload", "download_in_a_thread"])
+def test_a_transfer_is_stuck_only_if_no_data_flows(box, transfer):
     program = [sys.executable, PROGRAMS / "blocked.py"]
     found = {}
-    for name in ("slow_upload", "stalled_upload"):
+    for name in ("slow", "stalled"):
         (box.directory / "sent").unlink(missing_ok=True)
-        pid = box.start([*program, name]).pid
+        pid = box.start([*program, f"{name}_{transfer}"]).pid
         wait_for(lambda: box.marked("sent"))
         report = box.report("--once", "--stall-after", "1.5", "--pid", pid)[1]
         found[name] = [each["kind"] for each in report["incidents"]]
-    assert found == {"slow_upload": [], "stalled_upload": ["hang"]}
+    assert found == {"slow": [], "stalled": ["hang"]}
+
+
+def test_a_command_that_waits_on_a_closed_queue_is_stuck(box):
+    command = [sys.executable, PROGRAMS / "blocked.py", "producer_finished"]
+    done, report = box.run(command, "--on-hang", "kill", "--stall-after", "1")
+    assert done.returncode == 124 and "No thread or process is left" in said(report["incidents"][0])

@@ -424,6 +424,39 @@ def stalled_upload():
     slow_upload(drains=False)
 
 
+def slow_download_in_a_thread(pause=0.1):
+    listener, results = socket.create_server(("127.0.0.1", 0)), queue.Queue()
+
+    def trickle():
+        connection, _ = listener.accept()
+        while connection.send(bytes(100)):
+            time.sleep(pause)
+
+    def fetch():
+        results.put(connection.makefile("rb").read())
+
+    forking.Process(target=trickle, daemon=True).start()
+    connection = socket.create_connection(listener.getsockname())
+    listener.close()
+    threading.Thread(target=fetch).start()
+    pathlib.Path("sent").write_text("the request")
+    results.get()
+
+
+def stalled_download_in_a_thread():
+    slow_download_in_a_thread(pause=600)
+
+
+def thread_died_beside_a_child():
+    with subprocess.Popen(["sleep", "600"]):
+        thread_died()
+
+
+def task_died_beside_a_child():
+    with subprocess.Popen(["sleep", "600"]):
+        task_died()
+
+
 def pool_lost_a_worker():
     forking.Pool(2).apply(die)
 

@@ -87,9 +87,10 @@ class Obstacle(Masked, frozen=True, omit_defaults=True):
     ends_in: float | None = None  # for a sleep, an upper bound on the seconds that were left
     ended: Ended | None = None
     for_requests: bool = False  # only a client can end the wait, as on a listening socket
-    # Whatever should end the wait has died, and no code that still runs seems able to end it.
+    # Whatever should end the wait has ended, and no code that still runs seems able to end it.
     in_vain: bool = False
     unread: int = 0  # the bytes that were sent on the socket, and that its peer has yet to take
+    wakeups: int = 0  # how often the waiter on a socket was woken, if it is not the lead thread
 
 
 class Thrown(Masked, frozen=True, omit_defaults=True):

@@ -265,3 +265,8 @@ def in_host_pid_namespace() -> bool:
 @functools.cache
 def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
+def wakeups(pid: int, tid: int) -> int:
+    """How often the thread has blocked, and so has been woken."""
+    return int(fields(f"/proc/{pid}/task/{tid}/status")["voluntary_ctxt_switches"])

@@ -89,7 +89,7 @@ def test_traffic_on_a_socket_is_work(timed, wakes, expected):
         ({"target": "10.0.0.1:29500"}, "job's store"),
         ({"target": "10.0.0.1:29500", "stage": "connecting"}, "Check the server"),
         ({"target": "10.0.0.1:443"}, "Check the server"),
-        ({}, "Check the server"),
+        ({}, "Check the process that should answer"),
     ],
 )
 def test_only_a_server_is_called_one(socket, advice):

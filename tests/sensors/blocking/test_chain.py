@@ -166,20 +166,26 @@ def test_a_pool_whose_own_thread_has_died_has_lost_no_worker(start):
 
 
 @pytest.mark.parametrize(
-    ("name", "in_vain"), [("thread_died_beside", True), ("thread_died_beside_its_twin", False)]
+    ("name", "kinds", "in_vain"),
+    [
+        ("thread_died_beside", "signal", True),
+        ("thread_died_beside_its_twin", "signal sleep", False),
+        ("thread_died_beside_a_child", "signal", False),
+        ("task_died_beside_a_child", "task", False),
+    ],
 )
-def test_a_wait_is_in_vain_unless_a_living_thread_could_end_it(start, name, in_vain):
-    (link,) = chain_of(start(name), "signal", ready=lambda links: links[0].ended)
-    assert link.in_vain == in_vain
+def test_a_death_proves_nothing_while_others_live(start, name, kinds, in_vain):
+    link, *_ = chain_of(start(name), kinds, ready=lambda links: links[0].ended)
+    assert (link.in_vain, link.nobody_left) == (in_vain, False)
 
 
 @pytest.mark.parametrize(
     ("name", "fed"),
     [("producer_finished", False), ("both_wait_for_an_item", False), ("fed_from_outside", True)],
 )
-def test_a_queue_is_for_requests_only_if_another_process_could_fill_it(start, name, fed):
+def test_a_queue_is_closed_unless_another_process_could_fill_it(start, name, fed):
     def is_judged(links):
-        return (links[0].for_requests, links[0].nobody_left) == (fed, not fed)
+        return links[0].for_requests and links[0].in_vain == links[0].nobody_left != fed
 
     assert chain_of(start(name), "signal", ready=is_judged)[0].target == "Queue.get"
 

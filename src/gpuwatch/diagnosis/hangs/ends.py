@@ -83,18 +83,20 @@ def _end_of(process: RankState, clock: Clock) -> Reason | None:
 
 
 def _by_chain(process: RankState, clock: Clock) -> Certainty | None:
+    # Only the code shows that the work beside a wait in vain can't end it, and that may mislead.
+    if chains.waits_in_vain(process) and activity.uses_resources(process, clock.window_start):
+        return Certainty.COULD_BE_WORK
     if chains.is_proved_stuck(process):
         return Certainty.PROVED
     if spin := chains.spin_of(process):
         sure = not spin.stirs and (spin.holder or (process.call and not process.on_gpu))
         return Certainty.SUSPECTED if sure else Certainty.COULD_BE_WORK
     if (ago := chains.holder_worked_ago(process)) is not None and ago < clock.threshold:
+        served = process.served_ago is not None and process.served_ago < clock.threshold
         guessed = any(link.presumed for link in process.obstacles)
-        return Certainty.COULD_BE_WORK if guessed else Certainty.IS_WORK
+        return Certainty.COULD_BE_WORK if guessed and not served else Certainty.IS_WORK
     if chains.shows_a_fault(process):
-        # That the work beside a wait in vain can't end it is read from the source, so is not sure.
-        beside = activity.uses_resources(process, clock.window_start)
-        return Certainty.COULD_BE_WORK if beside else Certainty.SUSPECTED
+        return Certainty.SUSPECTED
     if any(link.holder and link.holder.working for link in chains.firm(process)):
         return Certainty.COULD_BE_WORK  # a worker that waits for the disk uses little CPU
     unseen = works_elsewhere(process) or frames.shows("awaits_nodes", process.frames)
@@ -152,7 +154,8 @@ def quiet_since(end: Reason, clock: Clock) -> float:
     own = (activity.unworked_since(each, clock.threshold) for each in end.ranks)
     sure = (each for each in end.ranks if not any(link.presumed for link in each.obstacles))
     holders = (clock.now - ago for ago in map(chains.holder_worked_ago, sure) if ago)
-    return max(*own, *holders, -math.inf)
+    served = (clock.now - each.served_ago for each in end.ranks if each.served_ago)
+    return max(*own, *holders, *served, -math.inf)
 
 
 def with_other_hosts(reason: Reason, job: JobState) -> Reason:

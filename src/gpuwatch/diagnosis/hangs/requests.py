@@ -59,6 +59,8 @@ def _rests(process: RankState, job: JobState) -> bool:
         return _is_free(process)
     duty = frames.duty_of(process.frames)
     listens = any(link.for_requests for link in chains.own(process)) and request_could_wake(process)
+    # The user is waiting for a command to end, and no client can reach a queue that is closed.
+    listens &= not (job.solo and chains.waits_in_vain(process))
     return listens and (duty is None or duty.loop.may_listen) and not trains(job)
 
 

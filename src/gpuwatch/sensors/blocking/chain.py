@@ -21,6 +21,7 @@ from gpuwatch.sensors.blocking.sleeps import wait_in_sleep
 from gpuwatch.sensors.blocking.store import wait_for_key
 from gpuwatch.sensors.blocking.subjects import Step, Thread
 from gpuwatch.sensors.blocking.workers import wait_for_worker
+from gpuwatch.system import procfs
 from gpuwatch.system.memory import UnreadableError
 from gpuwatch.system.procfs import Syscall
 
@@ -60,6 +61,8 @@ def follow(
         if step.through is not None:
             yield step.through
         obstacle, holder, held_at, _ = _completed(thread, step, seen)
+        if obstacle.kind is Blocker.SOCKET and len(seen) > 1:
+            obstacle = replace(obstacle, wakeups=procfs.wakeups(thread.process.pid, thread.tid))
         if holder is None:
             yield obstacle
             return
@@ -103,16 +106,17 @@ def _completed(thread: Thread, step: Step, seen: Collection[int]) -> Step:
     known = known or link.nobody_left
     if link.kind in _OWNERLESS and not known:
         if link.kind is not Blocker.SPIN:
-            link = _with_a_dead_waker(thread, link, ended.wakers_of(link.target))
-        holder = None if link.ended else _likeliest_holder(thread, link, seen)
+            link, holder = _with_a_dead_waker(thread, link, ended.wakers_of(link.target))
+        holder = holder if link.ended else _likeliest_holder(thread, link, seen)
         in_threading = link.ended or any(
             f.code.file.endswith("/threading.py") for f in thread.py_frames[:1]
         )
         alone = all(frames.shows("keeps_house", other.frames) for other in thread.others())
+        alone = alone and not ended.has_busy_children(thread)
         link = replace(link, presumed=holder is not None, nobody_left=bool(in_threading and alone))
     elif link.kind is Blocker.SLEEP and (setters := setters_awaited(thread)):
-        link = _with_a_dead_waker(thread, link, setters)
-        holder = None if link.ended else _held_up_by_a_lock(thread, seen)
+        link, holder = _with_a_dead_waker(thread, link, setters)
+        holder = holder if link.ended else _held_up_by_a_lock(thread, seen)
         link = replace(link, presumed=holder is not None)
     if frames.shows("may_serve", frames.on_top(thread.frames)):
         link = replace(link, for_requests=True)
@@ -135,14 +139,21 @@ def _completed(thread: Thread, step: Step, seen: Collection[int]) -> Step:
     return step._replace(obstacle=link, holder=holder)
 
 
-def _with_a_dead_waker(thread: Thread, link: Obstacle, wakes: re.Pattern[str]) -> Obstacle:
+def _with_a_dead_waker(
+    thread: Thread, link: Obstacle, wakes: re.Pattern[str]
+) -> tuple[Obstacle, Thread | None]:
+    """The link, with whatever has died that should have ended the wait.
+
+    If something has, a living thread that could end it too is also returned.
+    """
     with contextlib.suppress(OSError, UnreadableError):
         if dead := ended.dead_waker(thread, thread.py_frames, wakes):
             others = thread.others()[:_MOST_THREADS]
-            living = any(ended.would_wake(thread, other.frames, wakes) for other in others)
+            living = next((t for t in others if ended.would_wake(thread, t.frames, wakes)), None)
             # A thread may park on an event for good, while the others do the job's work.
-            return replace(link, ended=dead, in_vain=not living and link.target != "Event.wait")
-    return link
+            hope = living or link.target == "Event.wait" or ended.has_busy_children(thread)
+            return replace(link, ended=dead, in_vain=not hope), living
+    return link, None
 
 
 def _held_up_by_a_lock(thread: Thread, seen: Collection[int]) -> Thread | None:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gpuwatch.model.frames import waits_for_requests
 from gpuwatch.model.logs import Raised
 from gpuwatch.model.obstacles import Ended, Thrown
 from gpuwatch.model.stacks import Frame, is_stdlib, user_frame
@@ -57,6 +58,15 @@ def would_wake(waiter: Thread, frames: Sequence[Frame], wakes: re.Pattern[str]) 
     """Whether any function in `frames`, outside the standard library, has code that `wakes`."""
     own = (frame for frame in frames if not is_stdlib(frame.file or ""))
     return any(wakes.search(source.function_of(waiter.process.pid, frame)) for frame in own)
+
+
+def has_busy_children(thread: Thread) -> bool:
+    """Whether the process has a child that is not just waiting for work.
+
+    Such a child can end any wait, through a callback, a task that awaits it, or SIGCHLD.
+    """
+    living = (child for child in thread.process.children() if child.process.stat.state != "Z")
+    return not all(waits_for_requests(child.frames) for child in living)
 
 
 def logged(thread: Thread, *kinds: str) -> list[Death]:

@@ -60,7 +60,7 @@ def wait_in_event_loop(thread: Thread, call: Syscall) -> Step | None:
     if not link.ended and (step := threads or outside):
         return step._replace(through=link)
     others = any(other.runs_own_code for other in thread.others())
-    alone = not (request or outside or threads or others)
+    alone = not (request or outside or threads or others or ended.has_busy_children(thread))
     timed = polled is None or polled.obstacle.timed or call.arguments[3] & 0xFFFFFFFF != 0xFFFFFFFF
     return Step(replace(link, timed=timed, nobody_left=among_tasks and alone and not timed))
 

@@ -20,6 +20,7 @@ from gpuwatch.sensors import fsdp
 from gpuwatch.sensors.blocking import chain
 from gpuwatch.sensors.blocking.spins import SpinWatch
 from gpuwatch.sensors.blocking.subjects import Host, Thread
+from gpuwatch.sensors.blocking.traffic import Traffic
 from gpuwatch.sensors.cpython import exceptions
 from gpuwatch.sensors.cpython.instances import attributes
 from gpuwatch.sensors.cpython.places import Unchanged
@@ -100,6 +101,7 @@ class _Looks:
         self._cpu: dict[int, tuple[float, float]] = {}  # by pid: the time read, and CPU seconds
         self._worked_at: dict[int, float] = {}
         self._served_at: float | None = None
+        self._traffic = Traffic()
 
     def is_due(self, rank: RankState) -> bool:
         pause = min(max((self._at - self._settled.since) / 2, _AGAIN_AFTER[0]), _AGAIN_AFTER[1])
@@ -145,12 +147,13 @@ class _Looks:
                     obstacles = list(self._obstacles)
             if moved and not self._has_optimizer:
                 self._has_optimizer = _has_optimizer(lead)
-        uploads = _is_draining(self._obstacles, obstacles)
         self._obstacles, self._thrown = tuple(obstacles), thrown
         # Note when an outside program last worked for the rank. Once its answer arrives, the rank
         # waits for other things, and those waits are timed from then.
-        others = (o for o in obstacles if o.kind not in WITHIN_PROGRAM and not o.presumed)
-        if uploads or any(each.holder and each.holder.working for each in others):
+        sure = itertools.takewhile(lambda link: not link.presumed, obstacles)
+        others = (link for link in sure if link.kind not in WITHIN_PROGRAM)
+        flows = self._traffic.flows(obstacles)
+        if flows or any(each.holder and each.holder.working for each in others):
             self._served_at = now
         self._settled.see((_place_of(rank), [(o.kind, o.target, o.unread) for o in obstacles]), now)
         self._at, self._place = now, _place_of(rank)
@@ -197,16 +200,6 @@ class _Looks:
             self._worked_at[party.pid] = now
         ago = now - self._worked_at[party.pid] if party.pid in self._worked_at else None
         return replace(party, working=ago == 0, worked_ago=ago)
-
-
-def _is_draining(before: Sequence[Obstacle], now: Sequence[Obstacle]) -> bool:
-    """Whether a peer has taken more of what was sent to it, between two looks at one wait.
-
-    The kernel buffers megabytes, so a slow upload goes on for long without waking its sender.
-    """
-    earlier = {link.target: link.unread for link in before if link.unread}
-    own = itertools.takewhile(lambda link: not link.presumed, now)
-    return any(earlier.get(link.target, link.unread) != link.unread for link in own)
 
 
 def _has_gone_on(lead: Thread, rank: RankState) -> bool:

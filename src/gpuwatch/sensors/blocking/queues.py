@@ -38,6 +38,7 @@ def wait_on_queue(thread: Thread, call: Syscall) -> Step | None:
         return Step(replace(link, ended=dead, nobody_left=alone, for_requests=is_fed))
     unfed = not is_fed and not (threads and feeders) and all(map(_only_waits, feeders))
     if unfed and plain and _is_private(thread, plain):
+        link = replace(link, for_requests=not threads, in_vain=_is_alone(thread))
         return Step(replace(link, nobody_left=_only_waits(thread)))
     if feeder is not None:
         return Step(replace(link, presumed=True), feeder)
@@ -64,6 +65,10 @@ def _is_private(thread: Thread, plain: Step) -> bool:
 
 def _only_waits(thread: Thread) -> bool:
     """Whether its process does nothing but wait, with no timeout, on a multiprocessing queue."""
-    call, alone = thread.syscall(), (frames.shows("keeps_house", t.frames) for t in thread.others())
+    call = thread.syscall()
     in_queue = any(each.code.file.endswith("/queues.py") for each in _reads(thread))
-    return in_queue and call is not None and call.name in _UNTIMED and all(alone)
+    return in_queue and call is not None and call.name in _UNTIMED and _is_alone(thread)
+
+
+def _is_alone(thread: Thread) -> bool:
+    return all(frames.shows("keeps_house", other.frames) for other in thread.others())

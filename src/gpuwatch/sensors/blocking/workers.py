@@ -14,7 +14,7 @@ from gpuwatch.sensors.cpython.instances import attributes, members
 from gpuwatch.system.procfs import Syscall
 
 _LOST = Ended("pool worker", "the task that it had taken is lost")
-_REPEATEDLY = 4  # so many workers that fail to start show that none will
+_ATTEMPTS = 4  # once each worker has failed to start so many times, it is not expected to
 
 
 def wait_for_worker(thread: Thread, call: Syscall) -> Step | None:
@@ -108,9 +108,9 @@ def _broken_pool(thread: Thread) -> Ended | None:
             if collects(death.frames):
                 return death.as_ended("thread that collects results")
     failed = [death for death in ended.logged(thread, "process") if initializes(death.frames)]
-    if len(failed) < _REPEATEDLY:
+    workers = [each.frames for each in thread.process.children() if frames.duty_of(each.frames)]
+    if len(failed) < _ATTEMPTS * max(2, len(workers)):
         return None
-    workers = (each.frames for each in thread.process.children() if frames.duty_of(each.frames))
     return failed[0].as_ended("worker's initializer") if all(map(initializes, workers)) else None
 
 

@@ -70,8 +70,7 @@ class Meter:
                 self._io += max(0, io - old_io)
         self._last = current
         thread = next((t for t in threads if t.pid == lead), threads[0])
-        status = procfs.fields(f"/proc/{self._pid}/task/{thread.pid}/status")
-        switches = int(status["voluntary_ctxt_switches"])
+        switches = procfs.wakeups(self._pid, thread.pid)
         if self._switches is not None and (thread.state == "t" or self._traced):
             self._by_tracer += switches - self._switches
         self._switches, state = switches, self._state(thread, switches)
