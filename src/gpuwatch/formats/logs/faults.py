@@ -5,8 +5,9 @@ import signal
 from collections.abc import Hashable
 
 from gpuwatch.formats.logs.base import MAX_FRAMES, MAX_MESSAGE, MAX_THREADS, Line, OpenLog, Reader
+from gpuwatch.formats.logs.errors import continues
 from gpuwatch.formats.logs.frames import native_frame
-from gpuwatch.formats.logs.python import HEAD_LINES, continues, python_frame
+from gpuwatch.formats.logs.python import HEAD_LINES, python_frame
 from gpuwatch.model import messages
 from gpuwatch.model.logs import Fault, Standstill, Thread
 from gpuwatch.model.stacks import Frame

@@ -2,14 +2,13 @@
 
 import functools
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from gpuwatch.formats.logs.base import MAX_FRAMES, MAX_MESSAGE, Line, OpenLog, Reader
+from gpuwatch.formats.logs.errors import continues, says_more, unmixed
 from gpuwatch.model import messages
-from gpuwatch.model.frames import duty_of
 from gpuwatch.model.logs import Raised, Speaker
 from gpuwatch.model.stacks import Frame
 
@@ -27,7 +26,6 @@ _GLUED_ERROR = re.compile(r"^[^A-Z:]{1,200}?([A-Z][A-Za-z]{2,40}Error): (.*)")
 _MIXED_ERROR = re.compile(
     r"(?:^|(?<=[)\]^~]))((?:[a-z_]\w*\.)*[A-Z][A-Za-z]{0,60}?(?:Error|Exception))\1*(?=:|$| {4})"
 )
-_NEXT_TRACEBACK = re.compile(r'Traceback \(most recent|  File "| {4}')
 _SURELY_ERROR = re.compile(
     r"(?:Error|Exception|Interrupt|Exit|Group|StopIteration|\.error|\.timeout)(?:\(\w+\))?$"
 )
@@ -49,13 +47,11 @@ _EXCUSED = re.compile(
     r"retrying|will retry|falling back|continuing|skipping|ignoring|non-?fatal|recovered", re.I
 )
 _WARNED = re.compile(r"\bWARN(?:ING)?\b|\bINFO\b|\bDEBUG\b")
-_NCCL_DETAIL = ("nccl", "socket", "Net", "NET", "Last error")
 _ANNOUNCED = re.compile(
     r"\b(?:ERROR|CRITICAL|FATAL|[Cc]aught)\b" r"|(?:rror|xception|ailed)\b(?! in thread).*:\s*$"
 )
 # An error whose message goes on with the traceback of the error that it wraps, as JAX's do.
 _WRAPS = re.compile(r"Error: .+: (?=Traceback \(most recent call last\):$)")
-_SPLIT_MESSAGE = re.compile(r"[\^~]*: [\^~]*(.+?)[\^~]*$")
 _HYDRA = "Error executing job with overrides"  # Hydra then prints the traceback, and exits
 _IMPORTED = re.compile(r"-packages/(?!.*(?:main|cli|launch|run|train|server)\w*\.py$)")
 _OUTERMOST = ("<module>", "_run_module_as_main")
@@ -90,22 +86,6 @@ def python_frame(text: str) -> Frame | None:
     return None
 
 
-def continues(message: str, text: str) -> bool:
-    """Whether a line continues an error's message. Such lines often give the cause."""
-    if not text or len(message) >= MAX_MESSAGE or text.startswith(("Traceback", 'File "', "===")):
-        return False
-    # JAX prints these.
-    if text.startswith(("/job:", "# of tasks", "The first task", "Some timed out task")):
-        return True
-    if message.startswith("Allocation on device"):  # the cudaMallocAsync backend lists its figures
-        return text.startswith(("Currently allocated", "Requested", "Device limit", "Free ("))
-    if message.endswith("root error(s) found."):  # TensorFlow then lists them
-        return text.startswith("(0) ")
-    if message.endswith("Last error:"):
-        return not text.startswith(("Exception raised", "terminate called"))
-    return message.endswith(":") or ("NCCL" in message and text.startswith(_NCCL_DETAIL))
-
-
 class Tracebacks(Reader):
     CUES = (
         *("(most recent call last)", "terminated with the following error", "Error: CUDA"),
@@ -125,8 +105,8 @@ class Tracebacks(Reader):
     def read(self, line: Line) -> None:
         text, block = line.text, self._open.get(line.speaker)
         if (wordless := self._wordless) and line.number - wordless.end <= _NEXT:
-            split = _SPLIT_MESSAGE.match(text)
-            wordless.message = wordless.message or (split[1][:MAX_MESSAGE] if split else "")
+            is_its_message = not wordless.message and text.lstrip("^~").startswith(": ")
+            wordless.message += text.strip(": ^~")[:MAX_MESSAGE] * is_its_message
         if text.startswith(_HYDRA):
             self._fatal_until = line.number + 2
         if "Traceback (most" in text and (header := _HEADER.search(text)):
@@ -227,7 +207,7 @@ class Tracebacks(Reader):
             return
         block.raised.mixed |= '  File "' in text and _MIXED_ERROR.match(text) is not None
         if block.raised.mixed and (mixed := _MIXED_ERROR.search(text)):
-            self._end(line, block, mixed[1], _unmixed(text[mixed.end() :], mixed[1], block.sources))
+            self._end(line, block, mixed[1], unmixed(text[mixed.end() :], mixed[1], block.sources))
             return
         deeper = indent > block.indent or text.startswith(("│", "╰"))
         match = _ERROR.match(text) if not deeper and (block.frames or ": " in text) else None
@@ -271,7 +251,7 @@ class Tracebacks(Reader):
         imported = outermost == "<module>" and _IMPORTED.search(raised.frames[-1].file or "")
         raised.rooted = outermost in (None, *_OUTERMOST) and not imported
         raised.excused |= block.warned and not raised.rooted
-        if earlier is not None and not block.outer and _says_more(earlier, raised):
+        if earlier is not None and not block.outer and says_more(earlier, raised):
             if not earlier.rooted:  # its frames stop where it was caught, so add the later ones
                 earlier.frames = [*earlier.frames, *raised.frames][: 2 * MAX_FRAMES]
             earlier.rooted, earlier.end = raised.rooted, raised.end
@@ -305,7 +285,7 @@ class Tracebacks(Reader):
             # This is the error line of another of the interleaved tracebacks, which began before
             # this one ended.
             block.raised = Raised(form="python", line=raised.line, mixed=True)
-            self._end(line, block, late[1], _unmixed(text[late.end() :], late[1], block.sources))
+            self._end(line, block, late[1], unmixed(text[late.end() :], late[1], block.sources))
             return True
         if raised.message.endswith("TorchScript interpreter."):
             # TorchScript's own listings follow, and then the error that it met.
@@ -335,7 +315,7 @@ class Tracebacks(Reader):
             return
         error, message = match[1], match[2] or ""
         if (mixed := _MIXED_ERROR.match(error)) and mixed[1] != error:
-            error, message = mixed[1], _unmixed(message, mixed[1])
+            error, message = mixed[1], unmixed(message, mixed[1])
         frame = python_frame(line.before.decode(errors="replace"))
         if (
             line.number <= 3
@@ -366,41 +346,6 @@ class Tracebacks(Reader):
 
     def _has_twin(self, block: _Block) -> bool:
         return any(sign.line == block.raised.line for sign in self.log.signs[-8:])
-
-
-def _unmixed(message: str, error: str, sources: Iterable[str] = ()) -> str:
-    """One clean copy of an error message that several processes printed over each other."""
-    text = _NEXT_TRACEBACK.split(message, 1)[0]
-    text = text.replace(f"{error}: ", "").replace(error, "")
-    for source in sorted(sources, key=len, reverse=True):
-        text = text if text.strip(": ") in source else text.replace(source, "")
-    text = text.strip(": ^~")
-    period = (text + text).find(text, 1)
-    return text[:period] if period > 3 else text
-
-
-def _says_more(earlier: Raised, later: Raised) -> bool:
-    """Whether the earlier of two chained exceptions is the one to report.
-
-    The later one is reported, unless it only followed from the earlier one, or is a pool's copy of
-    its worker's.
-    """
-    in_a_pool = (duty := duty_of(earlier.frames)) is not None and duty.loop.name is not None
-    if in_a_pool and (earlier.error, earlier.message) == (later.error, later.message):
-        return True
-    if messages.role_of(later.error, later.message) in ("peer", "relay", "timeout"):
-        return messages.role_of(earlier.error, earlier.message) != "relay" and (
-            earlier.error.rpartition(".")[2] != "Empty"
-        )
-
-    def telling(raised: Raised) -> bool:
-        text = raised.message
-        known = messages.role_of(raised.error, text) in ("timeout", "mismatch", "peer")
-        return known or bool(
-            messages.GPU_TROUBLE.search(text) or messages.WORKER_KILLED.search(text)
-        )
-
-    return telling(earlier) and (not telling(later) or "CUDA error" in later.message)
 
 
 def _margin(before: str) -> re.Pattern[str] | None:
