@@ -26,7 +26,7 @@ class Traffic:
             self._woken.clear()
             return False
         # The kernel buffers megabytes, so a slow upload goes on for long without waking its sender.
-        if last.unread and link.unread != last.unread:
+        if link.unread < last.unread:
             return True
         woken = 0 if link.timed else link.wakeups - last.wakeups
         self._woken.append(woken > 0)

@@ -1,5 +1,6 @@
 """The exception that a thread is handling, or that has ended the program."""
 
+import errno
 import os
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from gpuwatch.sensors.cpython.interpreter import MAX_FRAMES, Interpreter, PyThre
 from gpuwatch.system.memory import UnreadableError
 
 _NO_ERRORS = ("SystemExit", "GeneratorExit", "StopIteration", "StopAsyncIteration")
+_OS_ERRORS = {str(number): os.strerror(number) for number in errno.errorcode}
 _CLEANERS = ("__exit__", "__aexit__")
 
 
@@ -87,7 +89,7 @@ def _message(python: Interpreter, error: int) -> str:
     except UnreadableError:
         return ""
     match texts:
-        case [str(number), str(text)] if number.isdecimal() and text == os.strerror(int(number)):
+        case [str(number), str(text)] if _OS_ERRORS.get(number) == text:
             return f"[Errno {number}] {text}"
     return ", ".join(filter(None, texts)).strip().partition("\n")[0][:300]
 
