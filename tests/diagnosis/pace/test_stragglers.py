@@ -72,6 +72,15 @@ def watched(state):
     return history
 
 
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_rank_that_is_late_in_every_other_step_is_named_whichever_it_is(late):
+    def work(number, step):
+        return 0.04 + 0.15 * (number == late and step % 2)
+
+    state, _ = simulate(2, work, [(1, lambda _: Beat("0", 15, 8192))], steps=200)
+    assert [each.rank for each in watched(state).straggler.culprits] == [late]
+
+
 @settings(max_examples=40)
 @given(st.sampled_from(sorted(PROGRAMS)), st.sampled_from([4, 8]), st.floats(0.03, 0.2), st.data())
 def test_the_root_is_named_with_its_cost(name, size, late, data):

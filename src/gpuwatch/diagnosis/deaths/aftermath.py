@@ -14,7 +14,17 @@ from gpuwatch.diagnosis.story.survival import what_led_to_the_end
 from gpuwatch.model.collectives import Collective
 from gpuwatch.model.deaths import Failure
 from gpuwatch.model.jobs import Death, JobState, RankState
-from gpuwatch.model.logs import Exit, Landmark, Log, Raised, Sign, Standstill, Watchdog, times_of
+from gpuwatch.model.logs import (
+    Exit,
+    Landmark,
+    Log,
+    Noted,
+    Raised,
+    Sign,
+    Standstill,
+    Watchdog,
+    times_of,
+)
 from gpuwatch.model.messages import Role, role_of
 
 _UNWATCHED = JobState("", "", "", None, None, ())
@@ -51,6 +61,8 @@ class Aftermath:
         self.covered = self._covered()
         # By pid, the call in which a dead rank's recorder shows that it waited out its timeout.
         self.outlasted: dict[int, Collective] = {}
+        # The logged exception because of which a watched server gave up, if no death came first.
+        self.server_error: Failure | None = None
         if self.ranks:
             self._add_what_the_watch_knows()
 
@@ -81,6 +93,8 @@ class Aftermath:
     def _add_what_the_watch_knows(self) -> None:
         numbered = {rank.rank: rank for rank in self.ranks.values() if rank.rank is not None}
         gave_up = observed.has_given_up(self.job)
+        if gave_up and (first := self._first_logged_error()):
+            self.server_error, first.confirmed = first, True
         for failure in self.failures:
             if gave_up and failure.raised and (worker := self.rank_of(failure)):
                 failure.rank, failure.confirmed = worker.rank, True
@@ -97,6 +111,14 @@ class Aftermath:
             for f in self.failures
             if not isinstance(f.sign, Raised) or f.sign.uncaught or f.confirmed or f.role != "own"
         ]
+
+    def _first_logged_error(self) -> Failure | None:
+        """The first exception that a named process logged, unless another's death led to it."""
+        first = next((each for each in self.failures if each.raised), None)
+        if first is None or first.role != "own" or first.pid is None:
+            return None
+        deaths = (n for log in self.logs for n in log.of(Noted) if n.known.role == "consequence")
+        return None if any(noted.line < first.sign.line for noted in deaths) else first
 
     def came_before_the_cancellation(self, sign: Sign) -> bool:
         """Whether the sign is older than Slurm's line that cancels the job, in the same file.

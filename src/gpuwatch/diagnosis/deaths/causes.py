@@ -23,7 +23,6 @@ from gpuwatch.model.messages import GPU_TROUBLE
 
 # The forms of exit report that only repeat how the whole command ended.
 _ECHOES = ("shell", "wrapper", "srun", "scheduler")
-_AT_ONCE = 0.25  # seconds within which two kills are taken for one act
 
 
 def diagnose_deaths(aftermath: Aftermath) -> list[DeathVerdict]:
@@ -82,8 +81,8 @@ def _causes(aftermath: Aftermath) -> list[Failure]:
     def follows(failure: Failure) -> bool:
         if failure.oom_kill:
             return False
-        if any(each.raised for each in spoken[:64]) and _was_cleared_away(failure, aftermath):
-            return True
+        if failure.code == -signal.SIGKILL and aftermath.server_error is not None:
+            return True  # a server that has given up kills whatever does not stop at once
         if failure.silent and failure.rank in troubled and not restarts:
             return True
         if _is_bare_abort(failure) and (waiting or any(f.before(failure) for f in spoken[:64])):
@@ -118,15 +117,6 @@ def _causes(aftermath: Aftermath) -> list[Failure]:
             f.silent and not f.first,
         ),
     )
-
-
-def _was_cleared_away(failure: Failure, aftermath: Aftermath) -> bool:
-    """Whether a server that had given up killed the process, together with its other ones."""
-    job, own = aftermath.job, failure.death
-    if own is None or own.code != -signal.SIGKILL:
-        return False
-    kills = (each for each in job.all_deaths if each.code == own.code and each.pid != own.pid)
-    return any(abs(each.at - own.at) < _AT_ONCE for each in kills) and observed.has_given_up(job)
 
 
 def _was_seen_first(failure: Failure) -> bool:
