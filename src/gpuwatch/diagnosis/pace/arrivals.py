@@ -50,13 +50,13 @@ def waits_by_step(ranks: Sequence[Arrivals], starts: Sequence[float]) -> list[St
         first, last = min(came.values()), max(came.values())
         if not 0 <= (step := bisect_right(starts, last) - 1) < len(starts) - 1:
             continue
+        totals = blocked[step] if key in blocking else leads[step]
+        for index, at in came.items():
+            totals[index] += last - at
         # The first rank's calls mark the steps. If it came late to the call that begins a step, and
         # the wait does not fit in that step, the wait belongs to the long step before.
         if step and last == starts[step] and last - first >= starts[step + 1] - starts[step]:
             step -= 1
-        totals = blocked[step] if key in blocking else leads[step]
-        for index, at in came.items():
-            totals[index] += last - at
         # A rank whose CPU is more than a step ahead of another's has not been waiting for it.
         if key not in blocking and last - first < starts[step + 1] - starts[step]:
             spreads[step][key[0]].add(came, first, last)
