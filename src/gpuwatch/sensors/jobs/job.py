@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from signal import SIGKILL
 
 from msgspec.structs import replace
 
@@ -188,8 +189,11 @@ class TrackedJob:
         deaths = self.employers | {pid: member.death for pid, member in self.members.items()}
         noted = (sign for log in self.output.logs for sign in log.of(Noted))
         complained = any(sign.known.kind is Kind.CRASH for sign in noted)
+        # A server kills its own parts as it shuts down, but then does not complain of their loss.
         failed = {
-            pid: d for pid in self.server_parts if (d := deaths.get(pid)) and (d.code or 0) > 0
+            pid: d
+            for pid in self.server_parts
+            if (d := deaths.get(pid)) and ((d.code or 0) > 0 or (d.code == -SIGKILL and complained))
         }
         failed |= {pid: d for pid, d in self.employers.items() if d and d.is_crash}
         killed = {

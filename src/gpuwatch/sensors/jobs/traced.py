@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from signal import SIGKILL
 
 from msgspec.structs import replace
 
@@ -35,7 +36,7 @@ def _place(death: Death, jobs: Sequence[TrackedJob]) -> bool:
         if job.root in lineage or not lineage.isdisjoint(job.members):
             death = replace(death, stderr=job.output.masked(death.stderr))
     for job in jobs:  # a followed process may be a rank of another job too
-        if death.pid in job.server_parts and (death.code or 0) > 0:
+        if death.pid in job.server_parts and ((death.code or 0) > 0 or death.code == -SIGKILL):
             job.employers[death.pid] = replace(death, rank=None)
         if job.solo and job.root == death.pid and death.pid in job.members:
             job.members[death.pid].death = replace(death, rank=None)
