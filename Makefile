@@ -40,9 +40,10 @@ test-real: .venv/test-ready $(REAL_ENVIRONMENTS:%=$(REAL_DIR)/%/ready)
 	$(BIN)/python -m compileall -q src
 	$(REAL_RUN) $(REAL)
 
-# Makes the recordings that `make test` replays again: one healthy run and one seed of each program.
+# Makes the recordings that `make test` replays again: one healthy run and one seed of each program,
+# and two in which the engine of vLLM dies.
 recordings: .venv/test-ready $(REAL_ENVIRONMENTS:%=$(REAL_DIR)/%/ready)
-	$(REAL_RUN) --record tests/data/recordings --seeds 0 1 2 3 4 5 6 7 8 9
+	$(REAL_RUN) --record tests/data/recordings --seeds 0 1 2 3 4 5 6 7 8 9 3068 3118
 
 # It has an environment of its own, which is small: torch is PYTHON's, or else that of `make run`.
 gpu-check:

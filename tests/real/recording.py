@@ -148,11 +148,15 @@ def replay(ticks, stall_after):
 
 if __name__ == "__main__":
     from gpuwatch.cli.main import main
+    from gpuwatch.engine.loop import Engine
 
     del sys.argv[0]
     with open(f"{os.environ['RECORD']}.{sys.argv[1]}", "w") as output:
-        write_last = _record_into(output)
-        try:
-            main()
-        finally:
-            write_last()
+        write_last, close = _record_into(output), Engine.close
+
+        def close_recorded(*arguments, **options):
+            write_last()  # here, as `main` never returns
+            close(*arguments, **options)
+
+        Engine.close = close_recorded
+        main()
