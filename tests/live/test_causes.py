@@ -1,5 +1,6 @@
 """Real jobs, for which the verdict has to say why."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -16,6 +17,10 @@ from support.processes import (
     scenario_command,
     wait_for,
 )
+
+from gpuwatch.config import Config
+from gpuwatch.engine.loop import Engine
+from gpuwatch.sensors.jobs.tracker import Followed
 
 pytestmark = pytest.mark.usefixtures("sees_other_jobs")
 CAUSES = PROGRAMS / "causes.py"
@@ -217,3 +222,23 @@ def test_a_command_that_waits_on_a_closed_queue_is_stuck(box):
     command = [sys.executable, PROGRAMS / "blocked.py", "producer_finished"]
     done, report = box.run(command, "--on-hang", "kill", "--stall-after", "1")
     assert done.returncode == 124 and "No thread or process is left" in said(report["incidents"][0])
+
+
+def test_a_rank_that_is_followed_late_is_judged_with_its_job(box):
+    with open(box.directory / "job.log", "w") as log:
+        # The engine runs in this process, and would take its descendants for its own helpers.
+        orphaned = ["sh", "-c", '"$@" &', "-", *command("key_never_set")]
+        box.start(orphaned, {"MASTER_PORT": free_port()}, stderr=log).wait()
+
+    def ranked(view):
+        own = {process.pid for process in box.survivors()}
+        return next((j for j in view.jobs if len(j.ranks) == 2 and j.pids <= own), None)
+
+    def tick():
+        return engine.run(lambda _: True, patient=False)
+
+    with contextlib.closing(Engine(Config(), None)) as engine:
+        pid = wait_for(lambda: ranked(tick()), "both ranks").ranks[0].pid
+        engine.follow(pid, Followed())
+        listed = [job for job in tick().report.jobs if any(row.pid == pid for row in job.ranks)]
+    assert [len(job.ranks) for job in listed] == [2]

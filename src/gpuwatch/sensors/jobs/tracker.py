@@ -186,6 +186,9 @@ class JobTracker:
                     job.joined_at = time.monotonic()
                 owners.pop(pid, None)
                 job.members[pid].rank = job.members[pid].rank if rank is None else rank
+            # A process that was slow to read may have been followed as a job of its own. Once it is
+            # known to be a rank, its real job takes that one's place.
+            job.root = job.root or next((pid for pid in ranks if pid in self._followed), None)
             identities = sorted(
                 (candidates[pid].identity for pid in ranks), key=lambda i: i.certain
             )
