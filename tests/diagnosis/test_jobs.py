@@ -8,7 +8,7 @@ from support.states import START, entry, job, rank, samples
 
 from gpuwatch.diagnosis.jobs import JobDiagnosis
 from gpuwatch.model.hangs import HangSettings
-from gpuwatch.model.jobs import Death
+from gpuwatch.model.jobs import EXIT_HOOK, Call, Death
 
 WAITER, IDLER = rank(0, [entry(0, 1), entry(1, 2, done=False)]), rank(1, [entry(0, 1)])
 MOVED = [entry(2, 3, at=START + 39)]
@@ -49,3 +49,13 @@ def test_the_end_of_a_hung_command_is_news_only_if_it_faulted(code, kinds):
         (state,) = diagnosis.begin([replace(job([root]), root=root.pid, solo=True)])
         found.append([finding.kind for finding in diagnosis.diagnose(state, START + seconds)])
     assert found == [["hang"], kinds]
+
+
+@pytest.mark.parametrize(
+    ("call", "kinds"), [(Call("collective", "all_reduce"), ["killed"]), (EXIT_HOOK, ["exit_hang"])]
+)
+def test_an_exit_of_unknown_status_is_a_failure_only_if_a_peer_needs_the_rank(call, kinds):
+    gone = replace(IDLER, death=Death(IDLER.pid, START + 1, None))
+    diagnosis = JobDiagnosis(HangSettings())
+    (state,) = diagnosis.begin([job([rank(0, [entry(0, 1)], 90, call=call), gone])])
+    assert [finding.kind for finding in diagnosis.diagnose(state, START + 90)] == kinds

@@ -96,7 +96,9 @@ def _is_abnormal(death: Death, job: JobState) -> bool:
     # peers does not by itself prove a failure.
     lone = job.bare or (job.world_size or len(job.ranks)) <= 1
     if death.code is None:  # an old kernel does not give the exit status
-        waiting = not job.bare and any(rank.call for rank in job.live)
+        # A peer that is on its way out too has no need of the rank.
+        calls = (rank.call for rank in job.live if rank.call)
+        waiting = not job.bare and any(call.kind != "teardown" for call in calls)
         return waiting or (lone and _died_of_an_exception(job, surely=True))
     if death.code > 0 and lone:
         # A server or a notebook's kernel never exits with an error in normal use.
