@@ -93,14 +93,22 @@ while True:
     (box.directory / "echo.py").write_text(program)
     terminal.keys(f"{GPUWATCH} run -- {sys.executable} echo.py", "Enter")
     terminal.expect("ttys True True True 120")
-    terminal.keys("C-z")
+    (job,) = box.survivors(lambda each: each.cmdline()[1:] == ["echo.py"])
+
+    def press_once_it_reads(key):
+        # Python handles a signal that comes just before its read() only when that read returns.
+        wait_for(lambda: job.status() == psutil.STATUS_SLEEPING, "the job to wait for input")
+        terminal.keys(key)
+
+    press_once_it_reads("C-z")
     terminal.expect("Stopped")
     terminal.keys("fg", "Enter")
     terminal.expect("resumed")
     terminal.keys("hello", "Enter")
     terminal.expect("HELLO")
-    terminal.keys("C-c")
+    press_once_it_reads("C-c")
     terminal.expect("KeyboardInterrupt")
+    wait_for(lambda: terminal.screen().split()[-1] == "ready>", "the prompt")
     terminal.keys("echo status $?", "Enter")
     terminal.expect("status 130")
     assert terminal.screen().count("KeyboardInterrupt") == 1
