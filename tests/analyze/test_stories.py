@@ -441,6 +441,7 @@ BROKEN_LINK = "oak3:7:9 [0] net_ib.cc:7 NCCL WARN NET/IB : Got completion with e
 HYDRA = f"Error executing job with overrides: {['model.width=4096'] * 40}\n"
 HYDRA_ENDS = "detail\n" * 99 + "Set HYDRA_FULL_ERROR=1 for a complete stack trace.\n"
 CAUGHT = "ERROR: bad sample\n" + raised("TypeError: no answer", function="score")
+OF_FILE = CAUGHT.replace("no answer", "no answer in {}")
 WRAPPED = raised("XlaRuntimeError: CpuCallback error: Traceback (most recent call last):")
 WRAPPED += '  File "/job/train.py", line 30, in report\n'
 POOL = '  File "/usr/lib/python3.11/multiprocessing/pool.py", line 125, in worker\n'
@@ -481,6 +482,14 @@ HEADLESS = raised().partition("\n")[2]
         (CAUGHT + steps(6, 9) + CAUGHT, "ok", ""),
         (CAUGHT + steps(6, 9) + CAUGHT.replace("TypeError", "OSError"), "critical", "OSError"),
         (CAUGHT + steps(6, 9) + CAUGHT + EXITED, "critical", ""),
+        (OF_FILE.format("a/1.png") + steps(6, 9) + OF_FILE.format("b/22.png"), "ok", ""),
+        (CAUGHT + steps(6, 9) + "TypeError: no answer\n", "ok", ""),
+        # One that only looks like it, or that has taken the place of the steps, may be fatal.
+        (CAUGHT + steps(6, 9) + CAUGHT.replace("no answer", "the disk is gone"), "unknown", ""),
+        (CAUGHT + steps(6, 9) + "TypeError: the disk is gone\n", "unknown", ""),
+        (CAUGHT + steps(6, 9) + CAUGHT * 20, "unknown", ""),
+        # A script whose second command finds no environment has failed.
+        ("./job.sh: line 9: conda: command not found\n", "unknown", ""),
         ("(pid=) W0718 19:14:23.746729  31 base.cc:82] Unable to dump statistics\n", "ok", ""),
     ],
     ids=itertools.count(),

@@ -30,6 +30,11 @@ LOST_CONNECTION = re.compile(r"Connection\w+Error|BrokenPipeError|EOFError|FileN
 GPU_TROUBLE = re.compile(
     r"(?:CUDA|HIP) (?:error: |out of memory)|CU(?:BLAS|DNN)_STATUS_|\[CUDA\]: "
 )
+# A batch script goes on after these, so they are harmless if its program then gets to work.
+ENVIRONMENT_TROUBLE = re.compile(
+    r"^Lmod has detected|modulefile|^Conda\w*Error|^EnvironmentNameNotFound|^CommandNotFoundError"
+    r"|\b(?:module|conda|activate): (?:command not found|No such file)"
+)
 
 _TRANSPORT = re.compile(r"gloo|NCCL|nccl|TCPStore|c10d|Dist(?:Network|Backend|Store)Error")
 _ROLES: tuple[tuple[Role, re.Pattern[str]], ...] = (
@@ -137,6 +142,11 @@ def gist(message: str, limit: int = 280) -> str:
         if worth(place)[0] and (needed := len(sentences[place]) + len(" ... ")) <= room:
             kept, room = [*kept, place], room - needed
     return " ".join("... " * (n > 0 and n - 1 not in kept) + sentences[n] for n in sorted(kept))
+
+
+def without_particulars(message: str) -> str:
+    """A message without its names, quoted values and figures, which vary between its repeats."""
+    return " ".join(_PARTICULAR.sub("", message[:300]).split())
 
 
 def role_of(error: str, message: str) -> Role:

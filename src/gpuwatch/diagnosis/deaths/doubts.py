@@ -1,7 +1,6 @@
 """Signs of failure that no rule explains. With one of these, a log is not called healthy."""
 
 import math
-import re
 from collections.abc import Iterator
 
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
@@ -10,14 +9,11 @@ from gpuwatch.diagnosis.story.life import Life
 from gpuwatch.diagnosis.story.signs import is_of_a_thread
 from gpuwatch.model.deaths import Failure
 from gpuwatch.model.logs import NEAR_THE_END, Landmark, Log, Noted, Raised, Suspect
+from gpuwatch.model.messages import ENVIRONMENT_TROUBLE
 
 # In lines: how many errors are shown, and how close a line must be to a failure to belong to it.
 _SHOWN, _JUST_BEFORE = 4, 8
 _LAST_WORDS = 3  # lines from the end, in which even a mild complaint counts
-_SET_UP = re.compile(
-    r"^Lmod has detected|modulefile|^Conda\w*Error|^EnvironmentNameNotFound|^CommandNotFoundError"
-    r"|\b(?:module|conda|activate): (?:command not found|No such file)"
-)
 
 
 def unexplained(aftermath: Aftermath) -> list[Suspect]:
@@ -36,12 +32,23 @@ def unexplained(aftermath: Aftermath) -> list[Suspect]:
             if each.line > ends.get(each.file, math.inf) + _JUST_BEFORE
             or (each.gravity > 1 and aftermath.came_before_the_cancellation(each))
         ]
-    # A script goes on if its environment can't be set up. Work shows that, even in another file.
-    if any(Life(log).went_on(0) for log in aftermath.logs):
-        found = [each for each in found if not _SET_UP.search(each.text)]
+    found = [each for each in found if not _is_of_a_set_up_that_went_on(each, aftermath)]
     distinct = {each.text[-80:]: each for each in reversed(found)}
     worst = sorted(distinct.values(), key=lambda each: (-each.gravity, each.line))[:_SHOWN]
     return sorted(worst, key=lambda each: (each.file, each.line))
+
+
+def _is_of_a_set_up_that_went_on(suspect: Suspect, aftermath: Aftermath) -> bool:
+    """Whether a script could not set up its environment, and its program worked all the same.
+
+    That work may be in another file. An error that follows work in its own file is of a later
+    command, which is not known to have run.
+    """
+    if not ENVIRONMENT_TROUBLE.search(suspect.text):
+        return False
+    own = (log for log in aftermath.logs if log.name == suspect.file)
+    is_late = any(Life(log).worked_before(suspect.line) for log in own)
+    return not is_late and any(Life(log).went_on(0) for log in aftermath.logs)
 
 
 def _was_called_off(aftermath: Aftermath) -> bool:

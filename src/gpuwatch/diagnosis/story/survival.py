@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpuwatch.diagnosis.story import signs
 from gpuwatch.diagnosis.story.life import Life
+from gpuwatch.diagnosis.story.routine import Routine
 from gpuwatch.model.logs import (
     NEAR_THE_END,
     Exit,
@@ -37,7 +38,11 @@ def what_led_to_the_end(run: Log) -> Log:
     left = {each.last_line for each in kept if isinstance(each, Raised)}
     gone = {each.last_line for each in run.signs if isinstance(each, Raised)} - left
     kept = [each for each in kept if not (isinstance(each, Noted) and each.line in gone)]
-    suspects = [each for each in run.suspects if story.still_counts(each)]
+    # A line like the job's routine errors is left as a doubt, and is not read as a fatal exception.
+    suspects = [
+        replace(each, error="") if story.routine.resembles(each) else each
+        for each in filter(story.still_counts, run.suspects)
+    ]
     return _without_an_orderly_shutdown(replace(run, signs=kept, suspects=suspects), story.life)
 
 
@@ -52,11 +57,8 @@ class _Story:
         self._causes += (
             each for each in run.of(Raised)[-1:] if each.rooted and signs.is_a_probe(each)
         )
-        # Where errors were caught that the job is known to have lived through, and which errors.
-        caught = (each for each in run.of(Raised)[-4 * _RECENT :] if not each.rooted)
-        routine = [e for e in caught if e.frames and self.life.stepped_after(e.last_line)]
-        self._routine_places = {each.frames[-1] for each in routine if not self._fails}
-        self._routine_errors = {each.error for each in routine if not self._fails}
+        caught = [each for each in run.of(Raised)[-4 * _RECENT :] if not each.rooted]
+        self.routine = Routine([] if self._fails else caught, self.life)
         self._judged = list(map(_lines_of, filter(_is_judged_whole, run.signs[-4 * _RECENT :])))
 
     def judged(self, sign: Sign) -> Sign | None:
@@ -100,18 +102,13 @@ class _Story:
         # A program may say that it has finished on its way out, and fail all the same.
         ends_well = finished and not any(line > end for line in self._ends[-1:])
         caught = not raised.rooted and (handled or ends_well or life.stepped_after(end))
-        if worked or caught or self._is_routine(raised) or (handled and finished):
+        if worked or caught or self.routine.includes(raised) or (handled and finished):
             return "survived"
         # Something caught the exception, and the program went on printing.
         talks_on = not raised.rooted and self.run.lines - end > _TALKS_ON and not self._fails
         early = talks_on and not life.worked_before(end) and not GPU_TROUBLE.search(raised.message)
-        return "doubtful" if handled or finished or early else "stands"
-
-    def _is_routine(self, raised: Raised) -> bool:
-        """Whether the job has caught the same error in the same place before, and gone on."""
-        alike = not raised.error or raised.error in self._routine_errors
-        same_place = not self._routine_places.isdisjoint(raised.frames[-1:])
-        return alike and same_place and not GPU_TROUBLE.search(raised.message)
+        unsure = handled or finished or early or self.routine.resembles(raised)
+        return "doubtful" if unsure else "stands"
 
     def _of_a_thread(self, raised: Raised, finished: bool) -> _Standing:
         """Judges whether the job survived an exception in a thread.
@@ -161,8 +158,8 @@ class _Story:
         life, line = self.life, suspect.line
         if self.run.lines - line >= NEAR_THE_END or any(line in span for span in self._judged):
             return False
-        if suspect.error and suspect.error in self._routine_errors:
-            return False  # Ray leaves out the lines of a traceback that it has printed before
+        if self.routine.includes(suspect):
+            return False
         if suspect.form == "shell":
             # A sign of an abrupt end, such as a warning of leaked semaphores, does not count once
             # the work is done, as healthy programs leak them too.
