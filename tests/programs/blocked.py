@@ -357,6 +357,76 @@ def producer_raised():
     batches.get()
 
 
+def two_producers_raised():
+    batches = forking.Queue()
+    first = forking.Process(target=fill, args=(batches,), name="first producer")
+    first.start()
+    os.waitid(os.P_PID, first.pid, os.WEXITED | os.WNOWAIT)
+    second = forking.Process(target=os.stat, args=("/nonexistent",))
+    second.start()
+    second.join()
+    batches.get()
+
+
+def producer_exited_after_another_raised():
+    def probe():
+        (child := forking.Process(target=fail)).start()
+        child.join()
+
+    probe()
+    forking.Process(target=sys.exit, args=(1,)).start()
+    forking.Queue().get()
+
+
+def take_part(barrier):
+    fail()
+    barrier.wait()
+
+
+def party_raised(target=take_part):
+    forking.Process(target=target, args=(barrier := forking.Barrier(2),)).start()
+    barrier.wait()
+
+
+def bystander_process_raised():
+    party_raised(lambda _: fail())
+
+
+def work_off(items):
+    fail()
+    items.get()
+    items.task_done()
+
+
+def consumer_raised():
+    forking.Process(target=work_off, args=(items := forking.JoinableQueue(),)).start()
+    items.put(1)
+    items.join()
+
+
+def managed_producer_raised():
+    manager = forking.Manager()
+    forking.Process(target=fill, args=(batches := manager.Queue(),)).start()
+    batches.get()
+
+
+def joins_before_it_drains():
+    results = forking.Queue()
+    (child := forking.Process(target=results.put, args=(bytes(10**6),))).start()
+    child.join()
+
+
+def stuck_handler():
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            time.sleep(600)
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    forking.Process(target=server.serve_forever).start()
+    server.socket.close()
+    urllib.request.urlopen(f"http://127.0.0.1:{server.server_port}/", timeout=600)
+
+
 def producer_finished():
     (producer := forking.Process(target=int)).start()
     producer.join()

@@ -161,7 +161,7 @@ class RankState(Struct, frozen=True):
     # The chain of waits: what the rank is blocked on, then what the holder of that is blocked on,
     # and so on. It is read only once the rank has been quiet for a while.
     obstacles: tuple[Obstacle, ...] = ()
-    # Seconds since an outside process that the rank waited for was last seen at work.
+    # Seconds since a helper or an outside process that the rank waited for was last seen at work.
     served_ago: float | None = None
     thrown: Thrown | None = None
     shm_bytes: int | None = None

@@ -91,6 +91,8 @@ class Obstacle(Masked, frozen=True, omit_defaults=True):
     in_vain: bool = False
     unread: int = 0  # the bytes that were sent on the socket, and that its peer has yet to take
     wakeups: int = 0  # how often the waiter on a socket was woken, if it is not the lead thread
+    # On a chain's first link: seconds since a thread, task or child that might end the wait moved.
+    stirred_ago: float | None = None
 
 
 class Thrown(Masked, frozen=True, omit_defaults=True):

@@ -233,3 +233,16 @@ def test_ranks_that_wait_for_the_disk_in_crossed_asynchronous_calls_are_in_no_de
     ranks = [rank(n, [posted[n]], 4, state="disk-sleep", **more) for n in range(2)]
     assert diagnose(job(ranks), 4) is None
     assert diagnose(job([replace(each, state="sleeping") for each in ranks]), 4).proved
+
+
+@pytest.mark.parametrize(
+    ("stirred_ago", "nobody_left", "expected"),
+    [
+        (1.0, False, ["info", "warning"]),
+        (15.0, False, ["warning", "critical"]),
+        (1.0, True, ["warning", "critical"]),
+    ],
+)
+def test_a_helper_that_stirs_only_delays_the_warning(stirred_ago, nobody_left, expected):
+    link = Obstacle(Blocker.SIGNAL, "Queue.join", stirred_ago=stirred_ago, nobody_left=nobody_left)
+    assert [severity(link, seconds=seconds) for seconds in (15, 90)] == expected

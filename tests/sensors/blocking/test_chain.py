@@ -120,6 +120,11 @@ def test_an_event_loop_is_at_the_line_of_its_await(start, name, kinds, function,
         ("flag_never_set", "sleep", "thread load", "ValueError: label 1001 is out of range"),
         ("pool_cannot_start", "worker", "worker's init", "ValueError: label 1001 is out of range"),
         ("producer_raised", "signal", "worker ", "ValueError: label 1001 is out of range"),
+        ("two_producers_raised", "signal", "worker ", "ValueError: label 1001 is out of range"),
+        ("producer_exited_after_another_raised", "signal", "worker ", "exit status 1"),
+        ("party_raised", "signal", "worker ", "ValueError: label 1001 is out of range"),
+        ("consumer_raised", "signal", "worker ", "ValueError: label 1001 is out of range"),
+        ("managed_producer_raised", "socket", "worker ", "ValueError: label 1001 is out of range"),
         ("producer_died", "signal", "worker ", "SIGKILL"),
         ("reaped_producer_died", "signal", "worker ", "SIGKILL"),
         ("shared_lock_orphaned", "lock", "holder", "the process that took it has ended"),
@@ -148,7 +153,12 @@ def test_a_pool_that_can_still_go_on_is_not_starved(start, name, kinds):
 
 
 @pytest.mark.parametrize(
-    ("name", "kinds"), [("bystander_died", "signal"), ("flag_of_a_bystander", "sleep")]
+    ("name", "kinds"),
+    [
+        ("bystander_died", "signal"),
+        ("flag_of_a_bystander", "sleep"),
+        ("bystander_process_raised", "signal"),
+    ],
 )
 def test_a_thread_that_died_and_fed_nothing_is_not_blamed(box, start, name, kinds):
     pid = start(name)
@@ -220,6 +230,11 @@ def test_a_handler_that_wants_the_lock_beneath_it(start):
 def test_only_a_wait_for_clients_is_for_requests(start, name, kinds, serves):
     links = chain_of(start(name), kinds, ready=lambda links: links[-1].for_requests == serves)
     assert not any(link.for_requests for link in links[:-1])
+
+
+def test_a_request_leads_to_the_thread_that_handles_it(start):
+    answer, _ = chain_of(start("stuck_handler"), "socket sleep")
+    assert answer.holder.frame.function == "do_GET"
 
 
 def test_the_filelock_package(box):

@@ -96,6 +96,12 @@ def holder_worked_ago(process: RankState) -> float | None:
     return min((seconds for seconds in ago if seconds is not None), default=None)
 
 
+def helpers_stir(process: RankState, seconds: float) -> bool:
+    """Whether a thread, task or child that might end the wait has moved in the last `seconds`."""
+    ago = process.obstacle.stirred_ago if process.obstacle else None
+    return ago is not None and ago < seconds
+
+
 def may_wake(job: JobState) -> bool:
     """Whether a timer or another machine could end the wait of any of the job's processes."""
 

@@ -99,6 +99,8 @@ def _by_chain(process: RankState, clock: Clock) -> Certainty | None:
         return Certainty.SUSPECTED
     if any(link.holder and link.holder.working for link in chains.firm(process)):
         return Certainty.COULD_BE_WORK  # a worker that waits for the disk uses little CPU
+    if chains.helpers_stir(process, clock.threshold):
+        return Certainty.COULD_BE_WORK
     unseen = works_elsewhere(process) or frames.shows("awaits_nodes", process.frames)
     return Certainty.UNSEEN if unseen else None
 

@@ -11,6 +11,7 @@ from gpuwatch.model.obstacles import WITHIN_PROGRAM, Blocker, Obstacle, Party, T
 from gpuwatch.model.stacks import is_stdlib
 from gpuwatch.model.text import duration
 
+_QUEUE_FEEDER = "QueueFeederThread"  # the thread that writes to the pipe of a multiprocessing Queue
 _PLURALS = {"is": "are", "has": "have", "goes": "go", "does": "do"}
 _VERBS = (*_PLURALS, "waits", "awaits", "holds", "polls", "spins", "sits", "sleeps", "needs")
 
@@ -264,6 +265,12 @@ def _remedy(link: Obstacle, rank: RankState, job: JobState) -> str:
         return (
             "A thread can't take a Lock twice, so use an RLock. A signal handler or a finaliser "
             "must not take a lock that it may have interrupted."
+        )
+    flushes = any(each.holder and each.holder.thread == _QUEUE_FEEDER for each in links)
+    if link.kind is Blocker.PIPE and link.writing and flushes:
+        return (
+            "A process can't exit until all that it has put on a multiprocessing Queue has been "
+            "taken. Get its items before you join it."
         )
     if link.closes_cycle or [each.kind for each in links[:2]] == [Blocker.LOCK] * 2:
         return _IN_A_CYCLE.get(link.kind) or _REMEDIES.get(link.kind, "")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterator
 from msgspec.structs import replace
 
 from gpuwatch.model import frames
-from gpuwatch.model.obstacles import WITHIN_PROGRAM, Blocker, Obstacle
-from gpuwatch.sensors.blocking import ended
+from gpuwatch.model.obstacles import WITHIN_PROGRAM, Blocker, Ended, Obstacle
+from gpuwatch.sensors.blocking import ended, wakers
 from gpuwatch.sensors.blocking.children import wait_for_child
 from gpuwatch.sensors.blocking.databases import wait_for_database
 from gpuwatch.sensors.blocking.event_loops import wait_in_event_loop
@@ -106,14 +106,17 @@ def _completed(thread: Thread, step: Step, seen: Collection[int]) -> Step:
     known = known or link.nobody_left
     if link.kind in _OWNERLESS and not known:
         if link.kind is not Blocker.SPIN:
-            link, holder = _with_a_dead_waker(thread, link, ended.wakers_of(link.target))
+            link, holder = _with_a_dead_waker(thread, link, wakers.wakers_of(link.target))
         holder = holder if link.ended else _likeliest_holder(thread, link, seen)
         in_threading = link.ended or any(
             f.code.file.endswith("/threading.py") for f in thread.py_frames[:1]
         )
-        alone = all(frames.shows("keeps_house", other.frames) for other in thread.others())
-        alone = alone and not ended.has_busy_children(thread)
+        alone = thread.is_alone and not ended.has_busy_children(thread)
         link = replace(link, presumed=holder is not None, nobody_left=bool(in_threading and alone))
+    elif proxy := thread.frame_in("/managers.py", "_callmethod"):
+        # A Manager's process only relays. Whoever should put or release is another of its clients.
+        method = thread.text(thread.local(proxy, "methodname"))
+        link = replace(link, ended=_dead_child(thread, method)) if not link.target else link
     elif link.kind is Blocker.SLEEP and (setters := setters_awaited(thread)):
         link, holder = _with_a_dead_waker(thread, link, setters)
         holder = holder if link.ended else _held_up_by_a_lock(thread, seen)
@@ -147,13 +150,27 @@ def _with_a_dead_waker(
     If something has, a living thread that could end it too is also returned.
     """
     with contextlib.suppress(OSError, UnreadableError):
-        if dead := ended.dead_waker(thread, thread.py_frames, wakes):
+        dead = ended.dead_waker(thread, thread.py_frames, wakes)
+        if dead is None and wakers.is_between_processes(thread):
+            dead = _dead_child(thread, link.target)
+        if dead:
             others = thread.others()[:_MOST_THREADS]
-            living = next((t for t in others if ended.would_wake(thread, t.frames, wakes)), None)
+            living = next((t for t in others if wakers.would_wake(thread, t.frames, wakes)), None)
             # A thread may park on an event for good, while the others do the job's work.
             hope = living or link.target == "Event.wait" or ended.has_busy_children(thread)
             return replace(link, ended=dead, in_vain=not hope), living
     return link, None
+
+
+def _dead_child(thread: Thread, call: str | None) -> Ended | None:
+    """The child whose death may explain a wait in the method `call`, such as "Barrier.wait".
+
+    There is none for a process that multiprocessing started, which may wait for its parent instead.
+    """
+    with contextlib.suppress(OSError, UnreadableError):
+        if not thread.process.is_a_worker:
+            return ended.child(thread, wakers.wakers_of(call))
+    return None
 
 
 def _held_up_by_a_lock(thread: Thread, seen: Collection[int]) -> Thread | None:
@@ -178,7 +195,7 @@ def _likeliest_holder(thread: Thread, obstacle: Obstacle, seen: Collection[int])
     if obstacle.kind is Blocker.SPIN:
         return None
     if process.python:
-        own = (other for other in thread.others() if other.runs_own_code)
+        own = wakers.living(thread) or [other for other in thread.others() if other.runs_own_code]
         candidates = [other for other in own if not frames.waits_for_requests(other.frames)]
     else:
         candidates = [Thread(process, tid) for tid in process.tids.values()]

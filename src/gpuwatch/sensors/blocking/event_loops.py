@@ -11,6 +11,7 @@ from gpuwatch.sensors.blocking import ended
 from gpuwatch.sensors.blocking.children import for_child
 from gpuwatch.sensors.blocking.files import wait_on_file
 from gpuwatch.sensors.blocking.subjects import Step, Thread
+from gpuwatch.sensors.blocking.wakers import wakers_of
 from gpuwatch.sensors.blocking.workers import busy_worker
 from gpuwatch.sensors.cpython import tasks
 from gpuwatch.sensors.cpython.interpreter import PyFrame
@@ -53,7 +54,7 @@ def wait_in_event_loop(thread: Thread, call: Syscall) -> Step | None:
     threads = busy_worker(thread, lambda loop: loop.name == "thread pool")
     if among_tasks or awaited is None:
         waiting = [frame for task in chain for frame in task.frames]
-        link = replace(link, ended=ended.dead_waker(thread, waiting, ended.wakers_of(link.target)))
+        link = replace(link, ended=ended.dead_waker(thread, waiting, wakers_of(link.target)))
     if link.target == "sleep":
         listens = outside is not None and outside.obstacle.for_requests
         return Step(replace(link, timed=True, for_requests=listens))

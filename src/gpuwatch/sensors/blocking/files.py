@@ -11,8 +11,10 @@ from msgspec.structs import replace
 
 from gpuwatch.model.obstacles import Blocker, Obstacle
 from gpuwatch.sensors.blocking.subjects import Process, Step, Thread
+from gpuwatch.sensors.cpython.instances import type_name
 from gpuwatch.system import descriptors, sockets, userfiles
 from gpuwatch.system.descriptors import Descriptor
+from gpuwatch.system.memory import UnreadableError
 from gpuwatch.system.procfs import Syscall
 
 _READS = ("read", "readv", "pread", "preadv", "recvfrom", "recvmsg", "accept", "accept4")
@@ -24,7 +26,8 @@ _BY_PATH_AT = ("openat", "fstatat", "statx", "faccessat", "mkdirat", "renameat",
 _WAITING_LOCKS = (7, 38)  # fcntl's F_SETLKW and F_OFD_SETLKW
 _POLL_OUT, _CURRENT_FOLDER = 4, -100
 _SOON = 5.0  # seconds. A socket with a longer timeout than this is treated as having none.
-_MOST_WATCHED = 8
+_MOST_WATCHED, _MOST_THREADS, _OUTERMOST = 8, 64, 6
+_SOCKET_FD = 16  # the offset of the descriptor in a Python socket object
 
 
 def wait_on_file(thread: Thread, call: Syscall) -> Step | None:
@@ -108,10 +111,27 @@ def _on_socket(process: Process, inode: int, *, writing: bool, timed: bool) -> S
     holder = None
     if other is not None:
         # A server's children inherit its socket, so the oldest process is the one to name.
-        ends = descriptors.openers(f"socket:[{other.inode}]", process.host.stats)
-        holder = process.host.first_of(end.pid for end in ends)
+        end = next(descriptors.openers(f"socket:[{other.inode}]", process.host.stats), None)
+        holder = process.host.first_of([end.pid]) if end else None
+        holder = _handler_of(holder, end.fd) if holder and end and not stage else holder
     found = Obstacle(Blocker.SOCKET, str(own.remote), writing=writing, stage=stage, timed=timed)
     return Step(replace(found, unread=unread), holder)
+
+
+def _handler_of(server: Thread, fd: int) -> Thread:
+    """The thread of a server that has the connection `fd` in a variable, or else its main one."""
+    if (python := server.process.interpreter) is None:
+        return server
+    for thread in server.others()[:_MOST_THREADS]:
+        with contextlib.suppress(UnreadableError):
+            # A handler is given its connection as it starts, so the outermost frames have it.
+            for at in (
+                v for f in thread.py_frames[-_OUTERMOST:] for v in python.locals(f).values()
+            ):
+                is_a_socket = at and type_name(python.objects, at) in ("socket", "SSLSocket")
+                if is_a_socket and _as_int(python.objects.memory.word(at + _SOCKET_FD)) == fd:
+                    return thread
+    return server
 
 
 def _on_path(process: Process, call: Syscall) -> Step | None:

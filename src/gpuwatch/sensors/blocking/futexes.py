@@ -5,8 +5,8 @@ import struct
 from msgspec.structs import replace
 
 from gpuwatch.model.obstacles import Blocker, Obstacle
-from gpuwatch.model.stacks import is_stdlib
 from gpuwatch.sensors.blocking.subjects import Step, Thread
+from gpuwatch.sensors.blocking.wakers import awaited_call
 from gpuwatch.sensors.cpython.instances import is_true
 from gpuwatch.system.procfs import Syscall
 
@@ -15,7 +15,6 @@ _CONTENDED = 2  # a glibc mutex's first word, once a thread waits for it
 # The flags for a glibc mutex's type and for lock elision. Any other flag marks a robust or shared
 # mutex, whose layout is different.
 _MUTEX_FLAGS = 0x303
-_SIGNALLING = ("/threading.py", "/queue.py", "/futures/_base.py", "/multiprocessing/")
 _MOST_THREADS = 256
 
 
@@ -42,8 +41,8 @@ def wait_on_futex(thread: Thread, call: Syscall) -> Step | None:
         return Step(Obstacle(Blocker.THREAD, timed=timed), Thread(process, process.tids[word]))
     if joined := _joined(thread):
         return Step(Obstacle(Blocker.THREAD, timed=timed), joined)
-    if awaited := _signal(thread):
-        return Step(Obstacle(Blocker.SIGNAL, awaited, timed=timed))
+    if awaited := awaited_call(thread):
+        return Step(Obstacle(Blocker.SIGNAL, thread.method_name(awaited), timed=timed))
     gone = forked and _cannot_wake(call) and _all_cannot_wake(thread)
     return Step(Obstacle(Blocker.LOCK, timed=timed, holder_gone=gone, forked=forked))
 
@@ -67,17 +66,6 @@ def _joined(thread: Thread) -> Thread | None:
             if daemon and not is_true(python.objects, daemon):
                 return other
     return None
-
-
-def _signal(thread: Thread) -> str | None:
-    """The standard library's method, such as Event.wait, in which the thread awaits another."""
-    outermost = None
-    for frame in thread.py_frames:
-        if not is_stdlib(frame.code.file) or frame.code.name in ("run", "_run", "_bootstrap"):
-            break
-        if any(part in frame.code.file for part in _SIGNALLING):
-            outermost = frame
-    return outermost and thread.method_name(outermost)
 
 
 def _cannot_wake(call: Syscall | None) -> bool:

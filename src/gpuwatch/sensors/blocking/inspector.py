@@ -18,6 +18,7 @@ from gpuwatch.model.secrets import without_values
 from gpuwatch.model.stacks import user_frame
 from gpuwatch.sensors import fsdp
 from gpuwatch.sensors.blocking import chain
+from gpuwatch.sensors.blocking.helpers import Helpers, Movement
 from gpuwatch.sensors.blocking.spins import SpinWatch
 from gpuwatch.sensors.blocking.subjects import Host, Thread
 from gpuwatch.sensors.blocking.traffic import Traffic
@@ -101,7 +102,8 @@ class _Looks:
         self._cpu: dict[int, tuple[float, float]] = {}  # by pid: the time read, and CPU seconds
         self._worked_at: dict[int, float] = {}
         self._served_at: float | None = None
-        self._traffic = Traffic()
+        self._traffic, self._helpers = Traffic(), Helpers()
+        self._stirred_at: float | None = None
 
     def is_due(self, rank: RankState) -> bool:
         pause = min(max((self._at - self._settled.since) / 2, _AGAIN_AFTER[0]), _AGAIN_AFTER[1])
@@ -128,7 +130,7 @@ class _Looks:
 
         If a read fails, no obstacles are kept, so that the verdict rests on the other evidence.
         """
-        obstacles, thrown, now = [], None, time.monotonic()
+        obstacles, thrown, movement, now = [], None, Movement(), time.monotonic()
         if moved := _place_of(rank) != self._place:
             self._obstacles, self._spins = (), defaultdict(SpinWatch)
         with contextlib.suppress(OSError, UnreadableError):
@@ -145,17 +147,24 @@ class _Looks:
                 # The wait just read is not the one at the sampled line, so keep the earlier chain.
                 if _has_gone_on(lead, rank):
                     obstacles = list(self._obstacles)
+                else:
+                    with contextlib.suppress(OSError, UnreadableError):
+                        movement = self._helpers.movement(lead, obstacles)
             if moved and not self._has_optimizer:
                 self._has_optimizer = _has_optimizer(lead)
+        self._stirred_at = now if movement.stirred else None if moved else self._stirred_at
+        if obstacles and self._stirred_at is not None:
+            obstacles[0] = replace(obstacles[0], stirred_ago=now - self._stirred_at)
         self._obstacles, self._thrown = tuple(obstacles), thrown
-        # Note when an outside program last worked for the rank. Once its answer arrives, the rank
-        # waits for other things, and those waits are timed from then.
+        # Note when a helper or an outside program last worked for the rank. Once that is done, the
+        # rank waits for other things, and those waits are timed from then.
         sure = itertools.takewhile(lambda link: not link.presumed, obstacles)
         others = (link for link in sure if link.kind not in WITHIN_PROGRAM)
-        flows = self._traffic.flows(obstacles)
+        flows = self._traffic.flows(obstacles) or movement.progressed
         if flows or any(each.holder and each.holder.working for each in others):
             self._served_at = now
-        self._settled.see((_place_of(rank), [(o.kind, o.target, o.unread) for o in obstacles]), now)
+        waits = [(link.kind, link.target, link.unread) for link in obstacles]
+        self._settled.see((_place_of(rank), waits, movement.progressed and now), now)
         self._at, self._place = now, _place_of(rank)
 
     def _follow(

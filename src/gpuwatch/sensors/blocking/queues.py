@@ -32,13 +32,13 @@ def wait_on_queue(thread: Thread, call: Syscall) -> Step | None:
     # A child that waits on a queue itself has nothing to send, so any other explains more.
     feeder = min(feeders, key=lambda child: bool(_reads(child)), default=None)
     # A process that multiprocessing started may be fed by its parent.
-    is_fed = thread.process.main.frame_in("/multiprocessing/process.py", "_bootstrap") is not None
+    is_fed = thread.process.is_a_worker
     if dead := ended.child(thread):
         alone = feeder is None and not is_fed and not threads
         return Step(replace(link, ended=dead, nobody_left=alone, for_requests=is_fed))
     unfed = not is_fed and not (threads and feeders) and all(map(_only_waits, feeders))
     if unfed and plain and _is_private(thread, plain):
-        link = replace(link, for_requests=not threads, in_vain=_is_alone(thread))
+        link = replace(link, for_requests=not threads, in_vain=thread.is_alone)
         return Step(replace(link, nobody_left=_only_waits(thread)))
     if feeder is not None:
         return Step(replace(link, presumed=True), feeder)
@@ -67,8 +67,4 @@ def _only_waits(thread: Thread) -> bool:
     """Whether its process does nothing but wait, with no timeout, on a multiprocessing queue."""
     call = thread.syscall()
     in_queue = any(each.code.file.endswith("/queues.py") for each in _reads(thread))
-    return in_queue and call is not None and call.name in _UNTIMED and _is_alone(thread)
-
-
-def _is_alone(thread: Thread) -> bool:
-    return all(frames.shows("keeps_house", other.frames) for other in thread.others())
+    return in_queue and call is not None and call.name in _UNTIMED and thread.is_alone

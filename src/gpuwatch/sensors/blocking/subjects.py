@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from gpuwatch.model.frames import shows
 from gpuwatch.model.obstacles import Obstacle, Party
 from gpuwatch.model.stacks import Frame, is_stdlib, is_user_frame, user_frame
 from gpuwatch.sensors.cpython.instances import as_text, attributes, nearby, type_name
@@ -93,6 +94,11 @@ class Process:
     def main(self) -> "Thread":
         return Thread(self, self.pid)
 
+    @property
+    def is_a_worker(self) -> bool:
+        """Whether multiprocessing started it."""
+        return self.main.frame_in("/multiprocessing/process.py", "_bootstrap") is not None
+
     @functools.cached_property
     def python(self) -> dict[int, PyThread]:
         threads = self.target.python_threads() if self.target else []
@@ -155,6 +161,11 @@ class Thread(NamedTuple):
         running = self.frame_in("/threading.py", "run")
         has_task = self.frame_in("/futures/thread.py", "run") or "interval" in self.self_of(running)
         return bool(has_task) or any(map(is_user_frame, self.frames))
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the process has no other threads than libraries' housekeeping ones."""
+        return all(shows("keeps_house", other.frames) for other in self.others())
 
     def local(self, frame: PyFrame | None, name: str) -> int:
         python = self.process.interpreter

@@ -139,12 +139,10 @@ def _from_python(target: Target, thread: PyThread) -> Call | None:
         return call
     if _OTHER_LIBRARIES.search(innermost.code.file):
         return Call("collective", innermost.code.name)
-    outermost = thread.frames[-1].code
-    if thread.tid == target.pid and any(
-        is_stdlib(f.code.file) and f.code.name in ("_shutdown", "_exit_function")
-        for f in thread.frames
-    ):
-        return Call("teardown", f"{os.path.basename(outermost.file)[:-3]}.{outermost.name}")
+    codes = (frame.code for frame in reversed(thread.frames if thread.tid == target.pid else ()))
+    exiting = (c for c in codes if c.name in ("_shutdown", "_exit_function") and is_stdlib(c.file))
+    if code := next(exiting, None):
+        return Call("teardown", f"{os.path.basename(code.file)[:-3]}.{code.name}")
     if target.has_library("libucxx") and _in_event_loop(thread):
         return _EVENT_LOOP
     return None

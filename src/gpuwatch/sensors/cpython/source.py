@@ -84,8 +84,11 @@ def statements(python: Interpreter, frame: PyFrame) -> list[str]:
 
 def function_of(pid: int, frame: Frame) -> str:
     """The text of the function that a traceback's frame is in."""
-    lines = _read(pid, frame.file or "", frame.line)
-    before = reversed(range(frame.line or 0) if lines else ())
+    return function_in(_read(pid, frame.file or "", frame.line), frame)
+
+
+def function_in(lines: Sequence[str], frame: Frame) -> str:
+    before = reversed(range(min(frame.line or 0, len(lines))))
     start = next((at for at in before if f"def {frame.function}(" in lines[at]), None)
     return "" if start is None else _block(lines, start)
 

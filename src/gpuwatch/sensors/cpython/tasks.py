@@ -1,7 +1,9 @@
 """Reads asyncio's tasks, whose frames are in no thread's stack while they wait."""
 
+import bisect
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuwatch.model import frames as meanings
@@ -11,17 +13,18 @@ from gpuwatch.sensors.cpython.instances import (
     attributes,
     fields,
     members,
-    nearby,
     type_name,
 )
 from gpuwatch.sensors.cpython.interpreter import MAX_FRAMES, Interpreter, PyFrame, PyThread
-from gpuwatch.system.memory import UnreadableError
+from gpuwatch.system.memory import Memory, UnreadableError
 
 TASK = "_asyncio.Task"
 _COROUTINES = ("coroutine", "generator", "async_generator")
 _WRAPPERS = ("async_generator_asend", "coroutine_wrapper")  # their first field is what they wrap
 _DEEPEST = 16  # the longest chain of tasks that is followed, each awaiting the next
 _MOST_TASKS = 64  # the most tasks of one event loop that are searched for a request
+_MOST_GATHERED = 1024  # the most tasks of one gather() that are checked for being finished
+_GATHERING = ("/asyncio/tasks.py", "/asyncio/taskgroups.py")
 # The offset of an object's first field, where a task has its loop and a weakref its target.
 _FIRST_FIELD = 16
 _THREAD_STATE_WORDS = 128
@@ -31,12 +34,15 @@ class Task(NamedTuple):
     frames: list[PyFrame]  # innermost first
     waiter: int  # the future that it awaits
     name: str  # by default it holds a number that rises with each new task
+    # Of the tasks that it awaits together, as in gather(), some that have yet to finish.
+    outstanding: tuple[int, ...] = ()
 
 
 class _Head(NamedTuple):
     waiter: int
     coroutine: int
     name: str
+    waiter_at: int  # the offset of `waiter` in a task
 
 
 def is_polling(frames: Sequence[PyFrame]) -> bool:
@@ -71,6 +77,21 @@ def of_oldest_request(python: Interpreter, thread: PyThread) -> list[Task]:
             if task and meanings.shows("runs_a_cell", (each.frame for each in task.frames)):
                 cell = address  # a request is preferred, as a cell may be what runs the server
     return _from(python, cell)
+
+
+def all_of(python: Interpreter | None, thread: PyThread | None) -> Iterator[Task]:
+    """The waiting tasks of the thread's event loop, if it polls one."""
+    if python and thread and is_polling(thread.frames):
+        with contextlib.suppress(UnreadableError):
+            yield from filter(None, (_pending(python, at) for at in _all_tasks(python, thread)))
+
+
+def awaited_by_loop(python: Interpreter | None, thread: PyThread | None) -> PyFrame | None:
+    """The call, such as Queue.join, in which the running cell or the loop's main task waits."""
+    if python is None or thread is None:
+        return None
+    chain = of_oldest_request(python, thread) or of_main_task(python, thread)
+    return awaited_call(chain[-1]) if chain else None
 
 
 def frames_of(chain: Sequence[Task]) -> list[PyFrame]:
@@ -142,19 +163,48 @@ def _from(python: Interpreter, first: int) -> list[Task]:
     with contextlib.suppress(UnreadableError):
         while len(tasks) < _DEEPEST and (task := _first_pending(python, candidates, tasks)):
             tasks.append(task)
-            candidates = [task.waiter, *_gathered(python, task)]
+            candidates = [task.waiter, *task.outstanding[:_MOST_TASKS]]
     return tasks
 
 
-def _gathered(python: Interpreter, task: Task) -> Iterable[int]:
-    """The addresses of the tasks that `task` awaits through gather, wait or a TaskGroup.
+def _outstanding(python: Interpreter, task: Task, address: int, waiter_at: int) -> tuple[int, ...]:
+    """The addresses of the unfinished tasks that `task` awaits through gather, wait or a TaskGroup.
 
-    Each of those awaits a future of its own, which stands for several tasks.
+    Each of those awaits a future of its own, which stands for several tasks. There may be a million
+    of them, so each is judged by one read, and only those around the front of the queue are read.
     """
-    variables = [attributes(python.objects, task.waiter).get("_children", 0)]
-    if task.frames[0].code.file.endswith(("/asyncio/tasks.py", "/asyncio/taskgroups.py")):
-        variables += python.locals(task.frames[0]).values()
-    return [address for address, kind in nearby(python.objects, variables) if kind == TASK]
+    objects, memory = python.objects, python.objects.memory
+    variables = [attributes(objects, task.waiter).get("_children", 0)]
+    if task.frames and task.frames[0].code.file.endswith(_GATHERING):
+        own = python.locals(task.frames[0])
+        variables += (*own.values(), attributes(objects, own.get("self", 0)).get("_tasks", 0))
+    if not any(variables):
+        return ()
+    task_type, layout = memory.word(address + 8), struct.Struct(f"<8xQ{waiter_at - 16}xQ")
+
+    def waits(other: int) -> bool:
+        raw = memory.read_some(other, layout.size)
+        kind, waiter = layout.unpack(raw) if len(raw) == layout.size else (0, 0)
+        return bool(kind == task_type and waiter)
+
+    found: list[int] = []
+    for each in filter(None, variables):
+        if type_name(objects, each) == "list":
+            size, items = memory.words(each + 16, 2)
+            found += _around_the_front(memory, items, size, waits)
+        else:
+            found += members(objects, each) or [each]
+    return tuple(filter(waits, found))
+
+
+def _around_the_front(
+    memory: Memory, items: int, size: int, waits: Callable[[int], bool]
+) -> Sequence[int]:
+    """Those of a list's tasks that lie around the first one which has not finished."""
+    count = min(size, _MOST_GATHERED)
+    places = range(size if size > count else 0)
+    front = bisect.bisect(places, False, key=lambda at: waits(memory.word(items + 8 * at)))
+    return memory.words(items + 8 * max(0, min(front - count // 2, size - count)), count)
 
 
 def _first_pending(python: Interpreter, addresses: Iterable[int], seen: list[Task]) -> Task | None:
@@ -178,7 +228,8 @@ def _head(python: Interpreter, address: int) -> _Head | None:
         words = fields(objects, address) if type_name(objects, address) == TASK else []
         at = max((n for n, (_, kind) in enumerate(words) if kind == "coroutine"), default=0)
         if at and (waiter := words[at - 1][0]):
-            return _Head(waiter, words[at][0], as_text(objects, words[at + 1][0]) or "")
+            name = as_text(objects, words[at + 1][0]) or ""
+            return _Head(waiter, words[at][0], name, _FIRST_FIELD + 8 * (at - 1))
     return None
 
 
@@ -195,7 +246,10 @@ def _pending(python: Interpreter, address: int) -> Task | None:
             frames.append(frame)
         else:
             break
-    return Task(frames[::-1], head.waiter, head.name)
+    task = Task(frames[::-1], head.waiter, head.name)
+    with contextlib.suppress(UnreadableError):
+        return task._replace(outstanding=_outstanding(python, task, address, head.waiter_at))
+    return task
 
 
 def awaited_call(task: Task) -> PyFrame | None:

@@ -182,7 +182,11 @@ class RankSensor:
         if call and not call.certain:
             return 1  # an event loop's frames change all the time and mean nothing
         python = self.target.python
-        frames = [*tasks.frames_of(tasks.of_main_task(python, lead)), *lead.frames]
+        chain = tasks.of_main_task(python, lead)
+        frames = [*tasks.frames_of(chain), *lead.frames]
+        # A task that awaits many others moves on whenever one of them finishes.
+        outstanding = tuple(task.outstanding for task in chain)
         # Successive requests can wait at the same line, with variables at the same addresses, so
         # the thread and the request's name are part of the place.
-        return hash((self._places.of(python, own_frames(frames)), lead.tid, lead.request))
+        place = self._places.of(python, own_frames(frames))
+        return hash((place, outstanding, lead.tid, lead.request))
