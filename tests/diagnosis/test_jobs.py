@@ -9,6 +9,7 @@ from support.states import START, entry, job, rank, samples
 from gpuwatch.diagnosis.jobs import JobDiagnosis
 from gpuwatch.model.hangs import HangSettings
 from gpuwatch.model.jobs import EXIT_HOOK, Call, Death
+from gpuwatch.model.obstacles import Blocker, Obstacle, Thrown
 
 WAITER, IDLER = rank(0, [entry(0, 1), entry(1, 2, done=False)]), rank(1, [entry(0, 1)])
 MOVED = [entry(2, 3, at=START + 39)]
@@ -59,3 +60,34 @@ def test_an_exit_of_unknown_status_is_a_failure_only_if_a_peer_needs_the_rank(ca
     diagnosis = JobDiagnosis(HangSettings())
     (state,) = diagnosis.begin([job([rank(0, [entry(0, 1)], 90, call=call), gone])])
     assert [finding.kind for finding in diagnosis.diagnose(state, START + 90)] == kinds
+
+
+def told_of(*ticks):
+    """The summaries at each tick of a command, given as its seconds and its processes."""
+    diagnosis, found = JobDiagnosis(HangSettings()), []
+    for seconds, *processes in ticks:
+        (state,) = diagnosis.begin([replace(job(processes), root=processes[0].pid, solo=True)])
+        found.append(" ".join(each.summary for each in diagnosis.diagnose(state, START + seconds)))
+    return found
+
+
+def blocked(seconds, kind, target=None, **more):
+    return seconds, rank(0, (), seconds, obstacles=(Obstacle(kind, target),), **more)
+
+
+@pytest.mark.parametrize(("cpu", "last"), [(0, "Queue.get"), (1, "/ckpt.lock")])
+def test_an_interrupt_keeps_a_hangs_cause_unless_the_job_gets_to_work(cpu, last):
+    thrown = Thrown("KeyboardInterrupt")
+    found = told_of(
+        blocked(15, Blocker.SIGNAL, "Queue.get"),
+        (40, rank(0, activity=samples(40, cpu=cpu, moving=True), thrown=thrown)),
+        blocked(70, Blocker.FILE_LOCK, "/ckpt.lock", thrown=thrown),
+    )
+    assert "Queue.get" in found[0] and bool(found[1]) != bool(cpu) and last in found[2]
+
+
+def test_a_hang_stands_while_the_death_of_a_helper_is_looked_into():
+    _, hung = blocked(16, Blocker.SIGNAL, "Queue.get")
+    helper = rank(1, death=Death(101, START + 15.9, -signal.SIGKILL, capturing=True))
+    before, after = told_of(blocked(15, Blocker.SIGNAL, "Queue.get"), (16, hung, helper))
+    assert "Queue.get" in before and after == before

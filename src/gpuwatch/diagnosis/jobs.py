@@ -10,7 +10,7 @@ from gpuwatch.diagnosis.deaths import observed
 from gpuwatch.diagnosis.deaths.aftermath import Aftermath
 from gpuwatch.diagnosis.deaths.causes import diagnose_deaths
 from gpuwatch.diagnosis.deaths.commands import command_failures
-from gpuwatch.diagnosis.hangs import requests
+from gpuwatch.diagnosis.hangs import activity, requests
 from gpuwatch.diagnosis.hangs.sampled import HangHistory, diagnose_hang, has_run, may_have_recovered
 from gpuwatch.diagnosis.wording.deaths import death_finding
 from gpuwatch.diagnosis.wording.hangs import hang_finding
@@ -141,11 +141,22 @@ class JobDiagnosis:
             # A rank that has just started moving again looks merely slow for a moment.
             return [history.alert]
         finding = hang_finding(hang) if hang else self._unless_disproved(job, now, history)
+        if self._is_at_work(job, hang, now, history):
+            history.before_leaving = None
         finding = _before_an_interrupt(job, finding, now, history)
         history.latest = finding
         history.alert = finding if finding and finding.severity != "info" else None
         history.found_at = now if hang else history.found_at
         return [finding] if finding else []
+
+    def _is_at_work(
+        self, job: JobState, hang: HangVerdict | None, now: float, history: _History
+    ) -> bool:
+        """Whether the job has been working for longer than an interpreter takes to shut down."""
+        if hang is not None:
+            return not history.suspected
+        calm = now - history.found_at > max(self.settings.stall_after, 2 * _EASING)
+        return calm and any(activity.busy(each, now - _EASING) for each in job.live)
 
     def _unless_disproved(self, job: JobState, now: float, history: _History) -> Finding | None:
         """Returns the last alert, unless the job may have recovered since.
