@@ -218,6 +218,44 @@ def test_a_transfer_is_stuck_only_if_no_data_flows(box, transfer):
     assert found == {"slow": [], "stalled": ["hang"]}
 
 
+@pytest.mark.parametrize("shape", ["thread_pool", "gathered"])
+def test_calls_to_a_slow_service_are_a_hang_only_if_one_never_returns(box, shape):
+    found = {}
+    for name, stuck in {"healthy": [], "stuck": [2]}.items():
+        pid = box.start([sys.executable, PROGRAMS / "callers.py", shape, *stuck]).pid
+        report = box.report("--once", "--stall-after", "1.5", "--pid", pid)[1]
+        found[name] = [each["kind"] for each in report["incidents"] if each["severity"] != "info"]
+    assert found == {"healthy": [], "stuck": ["hang"]}
+
+
+def test_a_child_that_is_joined_before_its_queue_is_drained(box):
+    command = [sys.executable, PROGRAMS / "blocked.py", "joins_before_it_drains"]
+    done, report = box.run(command, "--on-hang", "kill", "--stall-after", "1")
+    assert done.returncode == 124 and "before you join it" in said(report["incidents"][0])
+
+
+def test_a_hang_that_was_killed_with_nothing_watching_is_listed_as_ended(box):
+    job = box.start([sys.executable, PROGRAMS / "blocked.py", "python_locks"])
+    wait_for(lambda: box.report("--once", "--stall-after", "1", "--pid", job.pid)[1]["incidents"])
+    (before,) = box.report("incidents")[1]["incidents"]
+    job.kill()
+    job.wait()
+    (after,) = box.report("incidents", before["id"])[1]["incidents"]
+    assert (before["ending"], after["ending"]) == (None, "ended")
+    assert box.report("incidents")[1]["status"] == "ok"
+
+
+def test_a_shell_scripts_failure_names_its_program_and_the_first_exception(box):
+    code = (
+        "try:\n    open('vocab.json')\nexcept OSError as e:\n    raise KeyError('no model') from e"
+    )
+    (box.directory / "train.py").write_text(code)
+    (box.directory / "job.sh").write_text(f"{sys.executable} train.py\nexit $?")
+    (incident,) = box.run(["bash", "job.sh"])[1]["incidents"]
+    assert incident["summary"] == "job.sh: train.py raised KeyError: 'no model'"
+    assert "while handling FileNotFoundError" in incident["advice"]
+
+
 def test_a_command_that_waits_on_a_closed_queue_is_stuck(box):
     command = [sys.executable, PROGRAMS / "blocked.py", "producer_finished"]
     done, report = box.run(command, "--on-hang", "kill", "--stall-after", "1")

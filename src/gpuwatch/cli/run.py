@@ -39,7 +39,6 @@ KILLED_A_HANG = 124
 _FORWARDED = (*FOR_THE_JOB, signal.SIGTSTP, signal.SIGCONT)
 # Seconds. A job that runs this long after being asked to end is taken to have carried on.
 _WINDING_DOWN = 300.0
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish")
 _NO_NATIVE = "crashes get faulthandler's Python frames only"
 # These make the driver print a CUDA fault and its kernel. The dump leaves out the GPU's memory, so
 # that it takes only seconds.
@@ -192,7 +191,7 @@ class _Run:
         The descriptor is None if no relay is needed.
         """
         # A shell at its prompt does job control through stderr, so that must be the terminal.
-        shell = os.path.basename(self._command[0]) in _SHELLS
+        shell = os.path.basename(self._command[0]) in commands.SHELLS
         interactive = shell and all(word in ("-i", "-l") for word in self._command[1:])
         with contextlib.suppress(OSError):
             if stderr.is_file(2):

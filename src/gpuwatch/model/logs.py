@@ -115,6 +115,7 @@ class Raised(Sign, kw_only=True):
     mixed: bool = False  # other processes' tracebacks are interleaved with its lines
     doubtful: bool = False  # set by the diagnosis, if it is unclear whether its process lived on
     end: int = 0  # its last line
+    first_of_chain: "Raised | None" = None  # the exception whose handling led to this one
 
     @property
     def last_line(self) -> int:

@@ -4,11 +4,14 @@ import contextlib
 import os
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from gpuwatch import config
+from gpuwatch.incidents.entries import have_ended
 from gpuwatch.incidents.store import FILE_NAME, Store, StoreError
 from gpuwatch.model.errors import UnknownIncidentError, UserError
 from gpuwatch.model.incidents import EVERYTHING, Incident, Selection
-from gpuwatch.service.client import ask
+from gpuwatch.service.client import ask, fetch
 from gpuwatch.service.protocol import MAX_LISTED, Action, Request
 
 
@@ -33,7 +36,8 @@ def recent(limit: int, wanted: Selection = EVERYTHING, *, whole: bool = False) -
     try:
         if _has_store():
             with contextlib.closing(Store(config.state_directory(), brief=True)) as store:
-                found = {i.id: i for i in store.recent(limit, None, wanted, whole=whole)}
+                stored = store.recent(limit, None, wanted, whole=whole)
+            found = {incident.id: incident for incident in _as_they_stand(stored)}
             answered = True
     except StoreError as error:
         problems.append(error)
@@ -53,7 +57,23 @@ def recent(limit: int, wanted: Selection = EVERYTHING, *, whole: bool = False) -
 
 
 def find(prefix: str) -> Incident:
-    return _own(lambda store: store.find(prefix)) or _served("incident", prefix)
+    own = _own(lambda store: store.find(prefix))
+    return _as_they_stand([own])[0] if own else _served("incident", prefix)
+
+
+def _as_they_stand(stored: list[Incident]) -> list[Incident]:
+    """The incidents, with those shown as ended whose jobs have gone while nothing was watching.
+
+    A daemon knows better, as it may see processes that are hidden from this one.
+    """
+    over = {i.id for i in stored if not (i.resolved_at or i.event) and have_ended(i)}
+    with contextlib.suppress(UserError):
+        if over and fetch(config.socket_paths()) is None:
+            return [
+                replace(i, resolved_at=i.updated_at, ending="ended") if i.id in over else i
+                for i in stored
+            ]
+    return stored
 
 
 def acknowledge(prefix: str) -> Incident:

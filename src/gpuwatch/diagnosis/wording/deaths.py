@@ -1,5 +1,6 @@
 """Turns a verdict on a job's deaths into a finding."""
 
+import os
 import re
 import signal
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ from gpuwatch.model.known import filled
 from gpuwatch.model.logs import Noted
 from gpuwatch.model.messages import gist
 from gpuwatch.model.secrets import without_secrets
-from gpuwatch.model.stacks import ProcessStack, ThreadStack
+from gpuwatch.model.stacks import ProcessStack, ThreadStack, is_user_frame
 from gpuwatch.model.text import digest, duration, signal_name, spans, who
 
 _STACKS, _STDERR = 64, 8000
@@ -280,8 +281,18 @@ def _subject(culprits: Sequence[Fate], aftermath: Aftermath) -> str:
     if parent := _parent(first, aftermath):
         return f"a child of {names([parent])} (pid {first.pid})"
     if aftermath.job.solo and first.rank is None and first.pid in (None, aftermath.job.root):
-        return ""
+        return _script_below(first, aftermath)
     return who((f.rank, f.pid) for f in failures[: None if first.rank is not None else 4])
+
+
+def _script_below(failure: Failure, aftermath: Aftermath) -> str:
+    """The Python script that raised, if the followed command is a shell script that ran it."""
+    root = next((each for each in aftermath.job.ranks if each.pid == aftermath.job.root), None)
+    script = next((frame for frame in reversed(failure.python) if is_user_frame(frame)), None)
+    if not failure.raised or root is None or root.executable.startswith("python") or script is None:
+        return ""
+    name = os.path.basename(script.file or "")
+    return name if script.function == "<module>" and name != aftermath.name else ""
 
 
 def _last_words(aftermath: Aftermath) -> str:

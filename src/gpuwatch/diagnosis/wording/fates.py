@@ -49,6 +49,16 @@ def error_line(failure: Failure) -> str:
     return f"{failure.error[:100]}: {message}" if message else failure.error[:200]
 
 
+def _while_handling(failure: Failure) -> str:
+    """A sentence on the first exception of a chain, which often has the reason."""
+    first = failure.sign.first_of_chain if isinstance(failure.sign, Raised) else None
+    if first is None or not first.message or first.message in failure.message:
+        return ""
+    site = user_frame(first.frames)
+    place = f", from {site}" if site and site != failure.site else ""
+    return f" It was raised while handling {first.error[:100]}: {gist(first.message, 200)}{place}."
+
+
 def _where_the_stack_is(aftermath: Aftermath) -> str:
     return (
         "gpuwatch printed the rest in the job's output." if aftermath.job.under_run else _TRACE_IT
@@ -93,7 +103,8 @@ def words_for(fate: Fate, aftermath: Aftermath, *, several: bool) -> Words:
         case Ending.RAISED:
             fared = "was logged, and the job failed" if _was_logged(failure) else "was not caught"
             plain = f"The exception {fared}." + f" See {fate.frame}." * bool(fate.frame)
-            return Words(f"raised {error_line(failure)}", advice_for(fate, aftermath, plain))
+            advice = advice_for(fate, aftermath, plain) + _while_handling(failure)
+            return Words(f"raised {error_line(failure)}", advice)
         case Ending.EXITED | Ending.VANISHED:
             advice = (
                 "It printed no traceback. Look for a call of exit, or for its output elsewhere."

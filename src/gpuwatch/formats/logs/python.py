@@ -261,6 +261,7 @@ class Tracebacks(Reader):
             self._wordless = raised if raised.mixed and not message else None
             if earlier is not None:
                 earlier.harmless = True
+                raised.first_of_chain = earlier.first_of_chain or (None if block.outer else earlier)
         if block.twins:
             block.twins, block.has_an_error, block.interrupted = block.twins - 1, True, 0
             block.raised, block.earlier = Raised(form="python", line=raised.line, mixed=True), None
