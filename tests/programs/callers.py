@@ -11,6 +11,8 @@ import multiprocessing
 import os
 import queue
 import select
+import socket
+import subprocess
 import sys
 import threading
 import time
@@ -124,6 +126,45 @@ def loop_in_a_thread():
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever).start()
     asyncio.run_coroutine_threadsafe(main(), loop).result()
+
+
+def dripping():
+    """A connection on which a kilobyte arrives at a time. With STUCK, only pings do."""
+    server = socket.create_server(("127.0.0.1", 0))
+    client = socket.create_connection(server.getsockname())
+    theirs, _ = server.accept()
+
+    def send():
+        while True:
+            theirs.sendall(bytes(1000 if STUCK is None else 1))
+            time.sleep(LATENCY)
+
+    forking.Process(target=send).start()
+    return client
+
+
+def download_with_a_timeout():
+    (connection := dripping()).settimeout(3)
+    connection.makefile("rb").read()
+
+
+def download_in_a_child():
+    subprocess.run(["wc", "-c"], stdin=dripping(), check=True)
+
+
+async def download(connection):
+    reader, _writer = await asyncio.open_connection(sock=connection)
+    await reader.read()
+
+
+def download_in_a_task():
+    asyncio.run(download(dripping()))
+
+
+def download_in_another_loop():
+    loop, connection = asyncio.new_event_loop(), dripping()
+    threading.Thread(target=loop.run_forever).start()
+    asyncio.run_coroutine_threadsafe(download(connection), loop).result()
 
 
 def joined_poller():

@@ -18,7 +18,7 @@ Meaning = Literal[
     "trains", "runs_backward", "loads_data", "debugs", "awaits_nodes", "keeps_house",
     "polls_for_requests", "waits_for_requests", "reads_a_queue", "may_serve", "awaits_remote_work",
     "hands_over_tensors", "evaluates", "starts_workers", "reads_a_socket", "joins_threads",
-    "handles_a_request", "awaits_a_thread", "runs_a_cell",
+    "handles_a_request", "awaits_a_thread", "awaits_a_loop", "runs_a_cell",
 ]  # fmt: skip
 
 

@@ -11,6 +11,9 @@ from gpuwatch.model.secrets import Masked
 
 _STDLIB = re.compile(r"^<(frozen|shim)|/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
 _PACKAGE = re.compile(r"/(?:site|dist)-packages/([^/]+)")
+# The functions and lines of code that multiprocessing generates: the script with which it starts
+# each worker that it spawns, and the methods in which a Manager's queue waits.
+_GENERATED = {("<module>", 1), ("get", 2), ("put", 2), ("join", 2)}
 _RUNTIME_LIBRARY = re.compile(
     r"(libc|libpthread|libstdc\+\+|libc\+\+|libc\+\+abi|libgcc_s|libunwind|ld-linux|ld-musl)"
     r"[.-]|\[vdso"
@@ -109,10 +112,9 @@ def is_user_file(file: str) -> bool:
 
 
 def is_user_frame(frame: Frame) -> bool:
-    # multiprocessing starts each worker that it spawns with a one-line script of its own.
-    launches = frame.file == "<string>" and frame.line == 1 and frame.function == "<module>"
+    generated = frame.file == "<string>" and (frame.function, frame.line) in _GENERATED
     own = frame.library is None and frame.file is not None and is_user_file(frame.file)
-    return own and not launches
+    return own and not generated
 
 
 def is_plumbing(frame: Frame) -> bool:

@@ -246,3 +246,9 @@ def test_ranks_that_wait_for_the_disk_in_crossed_asynchronous_calls_are_in_no_de
 def test_a_helper_that_stirs_only_delays_the_warning(stirred_ago, nobody_left, expected):
     link = Obstacle(Blocker.SIGNAL, "Queue.join", stirred_ago=stirred_ago, nobody_left=nobody_left)
     assert [severity(link, seconds=seconds) for seconds in (15, 90)] == expected
+
+
+@pytest.mark.parametrize(("cpu", "expected"), [(0.04, "warning"), (0.2, "info")])
+def test_polling_for_a_stuck_worker_is_no_work(cpu, expected):
+    link = Obstacle(Blocker.WORKER, "Pool", Party(900, "train.py"), timed=True)
+    assert severity(link, seconds=15, activity=samples(15, cpu=cpu, io=4500)) == expected

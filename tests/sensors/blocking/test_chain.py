@@ -11,6 +11,7 @@ import pytest
 from support.processes import PROGRAMS, wait_for
 
 from gpuwatch.capture.live import take_stacks
+from gpuwatch.model.stacks import user_frame
 from gpuwatch.sensors.blocking import chain
 from gpuwatch.sensors.blocking.spins import SpinWatch
 from gpuwatch.sensors.blocking.subjects import Host
@@ -230,6 +231,11 @@ def test_a_handler_that_wants_the_lock_beneath_it(start):
 def test_only_a_wait_for_clients_is_for_requests(start, name, kinds, serves):
     links = chain_of(start(name), kinds, ready=lambda links: links[-1].for_requests == serves)
     assert not any(link.for_requests for link in links[:-1])
+
+
+def test_a_wait_in_a_managers_queue_is_at_the_line_that_called_it(start):
+    chain_of(pid := start("managed_producer_raised"), "socket", ready=lambda links: links[0].ended)
+    assert user_frame(main_of(pid).frames).function == "managed_producer_raised"
 
 
 def test_a_request_leads_to_the_thread_that_handles_it(start):

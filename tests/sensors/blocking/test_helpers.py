@@ -16,6 +16,10 @@ SHAPES = [
     *("thread_pool", "process_pool", "joined_thread", "joined_process"),
     *("work_queue", "process_queue", "task_queue", "loop_in_a_thread"),
 ]
+DOWNLOADS = [
+    *("download_with_a_timeout", "download_in_a_child"),
+    *("download_in_a_task", "download_in_another_loop"),
+]
 
 
 @pytest.fixture(params=PYTHONS)
@@ -39,14 +43,14 @@ def beats_of(pid):
     return int(next(filter(None, counts), 0))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [*SHAPES, *DOWNLOADS])
 def test_helpers_that_finish_one_call_after_another_make_progress(start, shape):
     look = looks_at(start(shape))
     for _ in range(3):
         assert wait_for(lambda: look().progressed, "progress", timeout=30)
 
 
-@pytest.mark.parametrize("shape", ["work_queue", "process_queue", "loop_in_a_thread"])
+@pytest.mark.parametrize("shape", ["work_queue", "process_queue", *DOWNLOADS[2:]])
 def test_a_heartbeat_beside_a_stuck_helper_is_no_progress(start, shape):
     pid = start(shape, 2)
     look, progress = looks_at(pid), []

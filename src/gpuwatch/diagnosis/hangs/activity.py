@@ -15,6 +15,9 @@ from gpuwatch.model.obstacles import Blocker
 # A rank is busy if it uses more than these. An idle rank's timers and loggers use less.
 _BUSY_CPU = 0.03  # of one core
 _BUSY_IO = 4096  # bytes per second
+# A rank that polls for its workers' results may use this many times as much and still be idle.
+# Hugging Face's `datasets` asks a Manager 20 times a second, which takes 2% of a core and 4 KiB/s.
+_POLLING = 3
 _TWO_SAMPLES = 0.4  # seconds for which a rank must be watched to tell if it transfers data
 _RECENT = 8  # the fewest samples in which a socket's wakeups are counted
 OWN_WAKEUPS = 3  # wakeups to allow for, as capturing native stacks wakes a blocked thread
@@ -89,10 +92,12 @@ def uses_resources(rank: RankState, since: float) -> bool:
         return False
     # On an overloaded machine a working rank may get little CPU, but it is always asking for it.
     starved = 2 * sum(sample.runnable for sample in samples) > len(samples)
+    wait = rank.obstacle
+    allowance = _POLLING if wait and wait.kind is Blocker.WORKER and wait.timed else 1
     return (
         starved
-        or last.cpu - first.cpu > max(_BUSY_CPU * seconds, 0.025)
-        or last.io - first.io > _BUSY_IO * seconds
+        or last.cpu - first.cpu > max(allowance * _BUSY_CPU * seconds, 0.025)
+        or last.io - first.io > allowance * _BUSY_IO * seconds
         or _is_receiving(rank, samples)
     )
 

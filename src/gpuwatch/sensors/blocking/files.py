@@ -1,6 +1,7 @@
 """Waits on a descriptor or a path: locks, pipes, sockets, terminals and file systems."""
 
 import contextlib
+import itertools
 import os
 import re
 import stat
@@ -19,6 +20,7 @@ from gpuwatch.system.procfs import Syscall
 
 _READS = ("read", "readv", "pread", "preadv", "recvfrom", "recvmsg", "accept", "accept4")
 _WRITES = ("write", "writev", "pwrite", "pwritev", "sendto", "sendmsg", "sendfile", "connect")
+_POLLS = ("poll", "ppoll", "select", "pselect", "epoll_wait", "epoll_pwait")
 _ASKS = ("fstat", "getdents")
 _FLUSHES = ("fsync", "fdatasync", "ftruncate", "fallocate")
 _BY_PATH = ("open", "stat", "lstat", "access", "mkdir", "rename", "unlink", "statfs")
@@ -27,6 +29,7 @@ _WAITING_LOCKS = (7, 38)  # fcntl's F_SETLKW and F_OFD_SETLKW
 _POLL_OUT, _CURRENT_FOLDER = 4, -100
 _SOON = 5.0  # seconds. A socket with a longer timeout than this is treated as having none.
 _MOST_WATCHED, _MOST_THREADS, _OUTERMOST = 8, 64, 6
+_MOST_CONNECTIONS = 64
 _SOCKET_FD = 16  # the offset of the descriptor in a Python socket object
 
 
@@ -42,6 +45,22 @@ def wait_on_file(thread: Thread, call: Syscall) -> Step | None:
     if call.name in (*_BY_PATH, *_BY_PATH_AT):
         return _on_path(process, call)
     return _among_several(process, call)
+
+
+def connections_awaited(thread: Thread) -> list[sockets.Socket]:
+    """The connections that a thread is blocked on, unless it also listens for clients."""
+    process, call = thread.process, thread.syscall()
+    if call is None or call.name not in (*_READS, *_WRITES, *_POLLS):
+        return []
+    watched = _watched(process, call) if call.name in _POLLS else [(call.arguments[0], False)]
+    links = set()
+    for fd, _ in itertools.islice(watched, _MOST_CONNECTIONS):
+        with contextlib.suppress(OSError):  # it has just been closed
+            links.add(descriptors.descriptor(process.pid, _as_int(fd)).link)
+    if not any(link.startswith("socket:") for link in links):
+        return []
+    found = [each for each in process.sockets if f"socket:[{each.inode}]" in links]
+    return [] if any(each.state == sockets.LISTENING for each in found) else found
 
 
 def _as_int(word: int) -> int:
@@ -155,7 +174,7 @@ def _among_several(process: Process, call: Syscall) -> Step | None:
 
     If one of them is a listening socket, the thread is taken to be waiting for clients.
     """
-    if call.name not in ("poll", "ppoll", "select", "pselect", "epoll_wait", "epoll_pwait"):
+    if call.name not in _POLLS:
         return None
     watched, timeout = list(_watched(process, call)), _timeout(process, call)
     steps = []
@@ -169,7 +188,12 @@ def _among_several(process: Process, call: Syscall) -> Step | None:
         # themselves.
         if step and (step.obstacle.target or len(watched) == 1):
             steps.append(step)
-    return max(steps, key=lambda step: step.obstacle.stage == "listening", default=None)
+    return max(steps, key=_how_telling, default=None)
+
+
+def _how_telling(step: Step) -> tuple[bool, bool]:
+    """A socket says more than a pipe beside it, which may only be there to wake an event loop."""
+    return step.obstacle.stage == "listening", step.obstacle.kind is Blocker.SOCKET
 
 
 def _watched(process: Process, call: Syscall) -> Iterator[tuple[int, bool]]:

@@ -5,10 +5,11 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
+from gpuwatch.model.frames import on_top, shows, waits_for_requests
 from gpuwatch.model.stacks import Frame, is_stdlib
 from gpuwatch.sensors.blocking.scope import Scope
 from gpuwatch.sensors.blocking.subjects import Thread
-from gpuwatch.sensors.cpython import source
+from gpuwatch.sensors.cpython import source, tasks
 from gpuwatch.sensors.cpython.instances import type_name
 from gpuwatch.sensors.cpython.interpreter import PyFrame
 from gpuwatch.system.memory import UnreadableError
@@ -60,7 +61,17 @@ def living(waiter: Thread) -> list[Thread]:
         return []
     children = waiter.process.children() if is_between_processes(waiter) else []
     others = [*waiter.others(), *children][:_MOST_THREADS]
-    return [other for other in others if ends_the_wait(other, other.py_frames, waiter, call)]
+    found = [other for other in others if ends_the_wait(other, other.py_frames, waiter, call)]
+    return found or _loops_awaited(waiter)
+
+
+def _loops_awaited(waiter: Thread) -> list[Thread]:
+    """The threads whose event loops may be running a coroutine for the waiter."""
+    if not shows("awaits_a_loop", on_top(waiter.frames)):
+        return []
+    others = (each for each in waiter.others() if not waits_for_requests(each.frames))
+    python = waiter.process.interpreter
+    return [each for each in others if any(tasks.all_of(python, each.python))]
 
 
 def ends_the_wait(other: Thread, frames: Sequence[PyFrame], waiter: Thread, call: PyFrame) -> bool:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gpuwatch.model import frames
 from gpuwatch.model.obstacles import Blocker, Ended, Obstacle
-from gpuwatch.model.stacks import Frame
+from gpuwatch.model.stacks import Frame, is_user_frame
 from gpuwatch.sensors.blocking import ended
 from gpuwatch.sensors.blocking.subjects import Step, Thread
 from gpuwatch.sensors.cpython import source
@@ -43,12 +43,13 @@ def busy_worker(thread: Thread, wanted: Callable[[frames.Loop], bool]) -> Step |
     """
     future = thread.local(thread.frame_in("/futures/_base.py", "result"), "self")
 
-    def claim(step: Step) -> tuple[bool, bool, bool]:
+    def claim(step: Step) -> tuple[bool, ...]:
         worker = step.holder
         assert worker is not None
         item = worker.self_of(worker.frame_in("/futures/thread.py", "run"))
         delegates = bool(frames.awaited_loops(worker.frames))
-        return item.get("future") == future, worker.process.stat.stopped, not delegates
+        own = any(map(is_user_frame, worker.frames))
+        return item.get("future") == future, worker.process.stat.stopped, not delegates, own
 
     busy = [
         Step(Obstacle(Blocker.WORKER, duty.loop.name), worker)
