@@ -704,7 +704,7 @@ def spins():
 
 
 def computes():
-    sum(range(10**15))
+    max(map(len, map(str, range(10**15))))
 
 
 def fail():

@@ -44,7 +44,8 @@ def chain_of(pid, kinds, spin=None, ready=lambda links: True):
         return [link.kind for link in seen] == kinds.split() and ready(seen)
 
     try:
-        wait_for(settled, timeout=30)
+        # The first look may have listed the threads before all of them had started.
+        wait_for(lambda: settled() and settled(), timeout=30)
     except AssertionError as error:
         error.add_note(str(seen))
         raise
