@@ -161,6 +161,21 @@ def download_in_a_task():
     asyncio.run(download(dripping()))
 
 
+def stuck_beside_a_reporting_task():
+    async def report(connection):
+        reader, _writer = await asyncio.open_connection(sock=connection)
+        while await reader.read(10**6):
+            await asyncio.sleep(LATENCY)
+
+    async def main(connection):
+        await asyncio.gather(report(connection), wait_for_ever())
+
+    async def wait_for_ever():
+        await asyncio.Event().wait()
+
+    asyncio.run(main(dripping()))
+
+
 def download_in_another_loop():
     loop, connection = asyncio.new_event_loop(), dripping()
     threading.Thread(target=loop.run_forever).start()

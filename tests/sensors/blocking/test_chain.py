@@ -290,16 +290,21 @@ def test_a_joined_thread_is_named(start, name):
 def test_a_spin_leaves_no_trace_and_work_does(start, name):
     pid, watch = start(name), SpinWatch()
     wait_for(lambda: procfs.stat(pid).cpu > 0.3 and main_of(pid).frames[0].function == name)
-    found = []
-    for _ in range(8):
+
+    def look():
         began = procfs.stat(pid).cpu
-        wait_for(lambda began=began: procfs.stat(pid).cpu > began)
-        found.append(watch.look(main_of(pid), time.monotonic()))
-    assert (found[-1] is not None and not found[-1].stirs) == (name == "spins")
-    if name == "spins":
-        # A thread that wants the GIL wakes every few milliseconds, and is then in no wait.
-        spin, gil = chain_of(pid, "spin gil", found[-1])
-        assert (spin.holder.frame.function, gil.kind) == ("spin_then_need_gil", "gil")
+        wait_for(lambda: procfs.stat(pid).cpu > began)
+        return watch.look(main_of(pid), time.monotonic())
+
+    found = [look() for _ in range(8)][-1]
+    if name == "computes":
+        # A tight loop's stack can be the same at a few looks by chance, but it does not stay so.
+        assert wait_for(lambda: (seen := look()) is None or seen.stirs, timeout=30)
+        return
+    assert found is not None and not found.stirs
+    # A thread that wants the GIL wakes every few milliseconds, and is then in no wait.
+    spin, gil = chain_of(pid, "spin gil", found)
+    assert (spin.holder.frame.function, gil.kind) == ("spin_then_need_gil", "gil")
 
 
 @pytest.mark.parametrize(

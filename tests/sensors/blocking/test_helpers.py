@@ -63,10 +63,15 @@ def test_a_heartbeat_beside_a_stuck_helper_is_no_progress(start, shape):
     assert wait_for(has_stood_for_ten_beats, timeout=30)
 
 
-def test_a_helper_that_only_sleeps_between_its_moves_may_be_retrying(start):
-    look = looks_at(start("joined_poller"))
-    for _ in range(3):
-        assert wait_for(lambda: (seen := look()).stirred and not seen.progressed, timeout=30)
+@pytest.mark.parametrize("shape", ["joined_poller", "stuck_beside_a_reporting_task"])
+def test_a_helper_that_sleeps_between_its_moves_may_be_only_a_heartbeat(start, shape):
+    look, progress = looks_at(start(shape)), []
+
+    def has_only_stirred_of_late():
+        progress.extend(seen.progressed for seen in [look()] if seen.stirred)
+        return progress[-10:] == [False] * 10
+
+    assert wait_for(has_only_stirred_of_late, timeout=30)
 
 
 def awaited_by(pid):

@@ -5,7 +5,7 @@ stands still for hours. Only their own lines and variables, and the data on thei
 that the job is healthy.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -31,6 +31,11 @@ class _Helper(NamedTuple):
     frames: Sequence[PyFrame]
     needed: bool  # the wait is known to depend on it
     task: str | None = None
+    wakes: bool = False  # it is a task whose code would end the wait
+
+    @property
+    def key(self) -> _Key:
+        return self.thread.tid, self.task
 
     @property
     def pauses(self) -> bool:
@@ -57,16 +62,29 @@ class Helpers:
         self._places: dict[_Key, Places] = defaultdict(Places)
         self._last: dict[_Key, int] = {}
         self._carried: dict[int, int] = {}  # bytes, by a connection's inode
+        self._sleepers: set[_Key] = set()  # the living tasks that have been seen to sleep
 
     def movement(self, lead: Thread, chain: Sequence[Obstacle]) -> Movement:
         helpers = list(_helpers(lead, chain))
         moved, served = self._moved(helpers), self._served(helpers)
         working = (*served, *(each for each in moved if not each.pauses))
-        return Movement(bool(moved or served), any(each.needed for each in working))
+        unsure = self._loops_with_a_heartbeat(helpers)
+        sure = (each.wakes or (each.needed and each.thread.tid not in unsure) for each in working)
+        return Movement(bool(moved or served), any(sure))
+
+    def _loops_with_a_heartbeat(self, helpers: Sequence[_Helper]) -> set[int]:
+        """The threads in whose event loops a task that sleeps runs beside others.
+
+        What such a loop sends and receives may be only that task's reports.
+        """
+        own = [each for each in helpers if each.task is not None]
+        self._sleepers = {each.key for each in own if each.pauses or each.key in self._sleepers}
+        counts = Counter(each.thread.tid for each in own)
+        return {tid for tid, _ in self._sleepers if counts[tid] > 1}
 
     def _moved(self, helpers: Sequence[_Helper]) -> list[_Helper]:
         """Those whose own code has reached another line, or has changed a variable."""
-        by_key = {(each.thread.tid, each.task): each for each in helpers if each.frames}
+        by_key = {each.key: each for each in helpers if each.frames}
         self._places = defaultdict(Places, {key: self._places[key] for key in by_key})
         before, self._last = self._last, {}
         for key, helper in by_key.items():
@@ -92,7 +110,7 @@ def _helpers(waiter: Thread, chain: Sequence[Obstacle]) -> Iterator[_Helper]:
             call = tasks.awaited_by_loop(waiter.process.interpreter, waiter.python)
             for each in _tasks_of(waiter, needed=False):
                 wakes = call and wakers.ends_the_wait(waiter, each.frames, waiter, call)
-                yield each._replace(needed=bool(wakes))
+                yield each._replace(wakes=bool(wakes))
             yield from _bystanders(waiter.others()) if link is chain[-1] else ()
         elif link.kind is Blocker.SIGNAL:
             yield from _beside(waiter)
