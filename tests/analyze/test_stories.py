@@ -517,3 +517,16 @@ def test_a_module_that_would_not_load_is_excused_by_work_in_another_file(on, out
 )
 def test_the_job_was_last_seen_at_its_last_step(on, later):
     assert on(steps(1, 900) + later)["jobs"][0]["progress"].startswith("step 900")
+
+
+@pytest.mark.parametrize(
+    ("script", "words"), [("/job/train.py", "ActorDiedError"), ("/job/launch.py", "label 1001")]
+)
+def test_a_dead_worker_is_a_new_runs_failure_only_if_it_ends_the_same_script(on, script, words):
+    relayed = raised("ray.exceptions.ActorDiedError: The actor died unexpectedly", script)
+    assert words in said(on(OPENING + raised() + OPENING + relayed))
+
+
+def test_an_estimate_of_the_time_left_is_no_time_stamp(on):
+    log = "".join(f"step {n} loss 0.5 eta: 1:02:{60 - n}\n" for n in range(1, 6))
+    assert on(log)["jobs"][0]["progress"] == "step 5"

@@ -105,7 +105,8 @@ def _told(
     longest = max(runs, key=len)[-_EARLIER_RUNS - 1 :]
     earlier = []
     for run, following in itertools.pairwise(longest):
-        lines = f"lines {run.log.first_line}-{run.log.lines}"
+        file = f" of {os.path.basename(run.log.name)}" if len(runs) > 1 else ""
+        lines = f"lines {run.log.first_line}-{run.log.lines}{file}"
         before = Aftermath([run.log], lines)
         verdict = next(iter(diagnose_deaths(before)), None)
         unsure = [] if verdict else unexplained(before)

@@ -40,6 +40,11 @@ def state_of(rank: RankState, now: float) -> str:
         return "running"
     if activity.working(rank, min(now - 2, rank.activity[-2].at)):
         return "working"
+    return standing_state(rank)
+
+
+def standing_state(rank: RankState) -> str:
+    """The label for a process that does no work."""
     return _WAITS.get(rank.obstacle.kind, "blocked") if rank.obstacle else "sleeping"
 
 

@@ -252,3 +252,15 @@ def test_a_helper_that_stirs_only_delays_the_warning(stirred_ago, nobody_left, e
 def test_polling_for_a_stuck_worker_is_no_work(cpu, expected):
     link = Obstacle(Blocker.WORKER, "Pool", Party(900, "train.py"), timed=True)
     assert severity(link, seconds=15, activity=samples(15, cpu=cpu, io=4500)) == expected
+
+
+def test_a_culprit_that_only_polls_is_not_shown_as_working():
+    polls = samples(90, moving=True)
+    finding = diagnose(held(Obstacle(Blocker.SLEEP, timed=True), seconds=90, activity=polls), 90)
+    assert [row.state for row in finding.ranks] == ["waiting", "sleeping"]
+
+
+def test_a_guessed_holder_is_told_as_a_guess_and_marks_no_row():
+    guess = Obstacle(Blocker.SIGNAL, "Event.wait", THREAD, presumed=True)
+    finding = diagnose(held(guess, Obstacle(Blocker.SOCKET, "10.0.0.7:80", OTHER)))
+    assert "may be waiting for thread 7 (feeder)" in finding.advice and finding.chain == ()

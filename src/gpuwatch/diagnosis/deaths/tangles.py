@@ -20,7 +20,7 @@ def untangled(tracebacks: Sequence[Raised]) -> Sequence[Raised]:
     names = sorted({_short_name(each) for each in nameless}, key=len)
 
     def kind_of(raised: Raised) -> str:
-        """The error's name, without any text of another rank's that has run into its front."""
+        """The error's name. Ranks that print at once can leave other text in front of it."""
         return next(name for name in names if _short_name(raised).endswith(name))
 
     alike: dict[str, list[Raised]] = defaultdict(list)

@@ -172,8 +172,9 @@ def with_other_hosts(reason: Reason, job: JobState) -> Reason:
         or not all(map(_may_await_a_peer, reason.ranks))
     ):
         return reason
-    # If the rendezvous is on loopback, a missing rank can't be on another host, so it never
-    # started. It may still be out of view if a launcher gave each rank a `gpuwatch run` of its own.
+    # With a rendezvous on loopback, all ranks are on this host, so one that is not seen has never
+    # started. That does not hold where this gpuwatch sees only some of the host's ranks: in a pod,
+    # or when a launcher gave each rank a `gpuwatch run` of its own.
     starting, origin = reason.wait is not None and reason.wait.is_starting, job.origin
     apart = job.root is not None and bool(origin.run or origin.slurm_job)
     apart |= origin.in_a_pod or any(rank.pod for rank in job.ranks)

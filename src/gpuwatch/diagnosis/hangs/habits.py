@@ -40,7 +40,9 @@ class _Waiting(NamedTuple):
 
 class Habits:
     def __init__(self) -> None:
-        self._resumed: dict[Hashable, tuple[float, float]] = {}  # after how long, and when
+        # For each place at which the job has waited and then gone on: how many seconds that wait
+        # lasted, and the time at which it ended.
+        self._resumed: dict[Hashable, tuple[float, float]] = {}
         self._waiting: _Waiting | None = None
         self._idle_at = -math.inf
 

@@ -140,7 +140,9 @@ def _is_a_new_run(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> 
     # A launcher reports only once its processes have ended, and so have emptied their buffers.
     closed = any(map(signs.is_a_launchers_word, last.endings[-1 - _is_relayed(last.endings[-1]) :]))
     if later.only_relays:
-        return later.surely_works
+        # A script dies only once, so news of a dead worker that ends it again is of a new run.
+        dies_again = not _scripts(last.causes).isdisjoint(_scripts(later.endings))
+        return later.surely_works or (opens_alike and dies_again)
     if opens_alike and closed:
         # A node that joins a failed start late also prints the opening lines, and then fails. That
         # alone is not a new run.
@@ -157,9 +159,19 @@ def _is_a_new_run(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> 
     return closed or _fails_anew(earlier, later, opens_alike)
 
 
+def _scripts(endings: Sequence[Sign]) -> set[str | None]:
+    """The main modules of the processes that died of these exceptions, other than ranks."""
+    own = (each for each in endings if isinstance(each, Raised) and each.rank is None)
+    return {each.frames[-1].file for each in own if each.rooted and each.frames}
+
+
+def _ranks_of(parts: Sequence[_Part]) -> set[int]:
+    return set[int]().union(*(part.ranks for part in parts))
+
+
 def _spreads(earlier: Sequence[_Part], later: _Part) -> bool:
     """Whether `later` shows other ranks that worked on for a while, and then met the same error."""
-    ranks = set[int]().union(*(part.ranks for part in earlier))
+    ranks = _ranks_of(earlier)
     alike = any(part.errors & later.errors for part in earlier)
     return alike and bool(ranks and later.ranks) and ranks.isdisjoint(later.ranks)
 
@@ -169,7 +181,7 @@ def _fails_anew(earlier: Sequence[_Part], later: _Part, opens_alike: bool) -> bo
 
     The failure of one more rank of the same run, or a crash during its exit, does not count.
     """
-    ranks = set[int]().union(*(part.ranks for part in earlier))
+    ranks = _ranks_of(earlier)
     if ranks and ranks.isdisjoint(later.ranks):
         return False
     known = set[tuple[str, str]]().union(*(part.errors for part in earlier))

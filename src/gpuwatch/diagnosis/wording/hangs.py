@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpuwatch.diagnosis.rows import rows
+from gpuwatch.diagnosis.rows import rows, standing_state
 from gpuwatch.diagnosis.wording import phrases
 from gpuwatch.diagnosis.wording.obstacles import blocked_on, chain_rows
 from gpuwatch.diagnosis.wording.phrases import numbered
@@ -191,7 +191,14 @@ def _explaining_line(
 def _rows(verdict: HangVerdict) -> tuple[RankRow, ...]:
     job = verdict.job
     if job.evidence.medium != "dumps":
-        return rows(job, verdict.now, verdict.waits, verdict.calls)
+        # A culprit that polls, or that has only just stopped, looks busy in its latest samples.
+        reason = verdict.reasons[0]
+        idlers = reason.ranks if reason.cause in (Cause.BLOCKED, Cause.LOOPS_WITHOUT_WORK) else ()
+        states = {(each.pid, each.host, "working"): standing_state(each) for each in idlers}
+        return tuple(
+            replace(row, state=states.get((row.pid or 0, row.host or "", row.state), row.state))
+            for row in rows(job, verdict.now, verdict.waits, verdict.calls)
+        )
     named = (
         replace(rank, collectives=tuple(e for e in rank.collectives if e.op != UNNAMED))
         for rank in job.ranks

@@ -34,8 +34,11 @@ def _clauses(rank: RankState, job: JobState) -> list[str]:
 
 
 def chain_rows(rank: RankState, job: JobState) -> Iterator[ChainRow]:
+    """A row for each holder, up to the first that is only a guess, and for whatever has died."""
+    guessed = False
     for link, clause in zip(rank.obstacles, [*_clauses(rank, job)[1:], ""], strict=False):
-        if (holder := link.holder) and not link.closes_cycle and not link.presumed:
+        guessed |= link.presumed
+        if (holder := link.holder) and not link.closes_cycle and not guessed:
             yield ChainRow(_party(holder, rank, job, placed=False), clause, holder.frame)
         if link.ended and link.ended.frame:
             yield ChainRow(link.ended.name, f"ended: {link.ended.cause}", link.ended.frame)
@@ -51,7 +54,7 @@ def why(rank: RankState, job: JobState, advice: str = "") -> Words:
     if leads_on:
         clauses[0] += f", which {clauses[1]}"
     told = [
-        f"Beside it, {_party(link.holder, rank, job)} {following}."
+        f"It may be waiting for {_party(link.holder, rank, job)}, which {following}."
         if link.presumed
         else _sentence(_party(link.holder, rank, job, placed=False), following)
         for link, following in list(zip(links, clauses[1:], strict=False))[leads_on:]
@@ -164,6 +167,8 @@ def _clause(link: Obstacle, waiter: int, rank: RankState, job: JobState) -> str:
             text = f"waits for a lock that the same thread already holds, at {party.frame}"
         case Blocker.WORKER if link.nobody_left and not link.ended:
             text = f"waits for a task in its own {target}, where no worker is free to run it"
+        case Blocker.TASK if target is None or target.startswith("_"):
+            text = f"is at an await in {holder}"
         case Blocker.SPIN if link.stirs:
             text = "has been in one native call, with no I/O and no new memory"
         case kind:
@@ -191,7 +196,7 @@ _CLAUSES = {
     Blocker.DEBUGGER: ("sits at a debugger's prompt",),
     Blocker.CHILD: ("waits for its child, {holder}", "waits for a child"),
     Blocker.WORKER: ("waits for its {target?% }worker, {holder}", "waits for its {target}"),
-    Blocker.TASK: ("awaits {target?% }in {holder}",),
+    Blocker.TASK: ("awaits {target} in {holder}",),
     Blocker.THREAD: ("waits for {holder} to end", "waits for a thread to end"),
     Blocker.MUTEX: ("waits for a mutex{holder?, held by %}",),
     Blocker.GIL: ("needs the GIL",),
@@ -225,7 +230,7 @@ def _on_socket(link: Obstacle, holder: str | None) -> str:
     waits = f"waits to send to {peer}" if link.writing else f"waits for an answer from {peer}"
     if holder and link.stage == "unaccepted":
         return f"{waits}, where {holder} listens but has not accepted the connection"
-    return f"{waits}, where {holder} listens" if holder else waits
+    return f"{waits}, served by {holder}" if holder else waits
 
 
 def _is_its_own(link: Obstacle, links: Sequence[Obstacle]) -> bool:

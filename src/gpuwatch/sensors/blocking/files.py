@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gpuwatch.model.frames import shows
 from gpuwatch.model.obstacles import Blocker, Obstacle
 from gpuwatch.sensors.blocking.subjects import Process, Step, Thread
 from gpuwatch.sensors.cpython.instances import type_name
@@ -191,9 +192,15 @@ def _among_several(process: Process, call: Syscall) -> Step | None:
     return max(steps, key=_how_telling, default=None)
 
 
-def _how_telling(step: Step) -> tuple[bool, bool]:
-    """A socket says more than a pipe beside it, which may only be there to wake an event loop."""
-    return step.obstacle.stage == "listening", step.obstacle.kind is Blocker.SOCKET
+def _how_telling(step: Step) -> tuple[bool, bool, bool]:
+    """Orders the descriptors that a thread watches by how much each says of its wait.
+
+    A pipe may only be there to wake an event loop, and a connection whose server is reading from it
+    is only being kept open for the next request.
+    """
+    link, server = step.obstacle, step.holder
+    is_spare = server is not None and shows("reads_a_socket", server.frames[:1])
+    return link.stage == "listening", link.kind is Blocker.SOCKET, not is_spare
 
 
 def _watched(process: Process, call: Syscall) -> Iterator[tuple[int, bool]]:

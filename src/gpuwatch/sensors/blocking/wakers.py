@@ -34,7 +34,10 @@ def wakers_of(call: str | None) -> re.Pattern[str]:
 
 
 def would_wake(waiter: Thread, frames: Sequence[Frame], wakes: re.Pattern[str]) -> bool:
-    """Whether any function in `frames`, outside the standard library, has code that `wakes`."""
+    """Whether the source of a function in `frames` has a call that would end the wait.
+
+    `wakes` is the pattern for such calls, such as `.put(`. The standard library is not searched.
+    """
     own = (frame for frame in frames if not is_stdlib(frame.file or ""))
     return any(wakes.search(source.function_of(waiter.process.pid, frame)) for frame in own)
 

@@ -9,7 +9,7 @@ from gpuwatch.model.collectives import Collective
 from gpuwatch.sensors.recorder.layouts import Layout
 from gpuwatch.system.memory import Memory
 
-_LARGEST = 1024  # the most bytes in one part of a key
+_LARGEST = 1024  # bytes. A call whose name, dtypes or shapes are larger is not cached.
 _REMEMBERED = 4096
 
 

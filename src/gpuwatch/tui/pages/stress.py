@@ -63,7 +63,7 @@ class StressPage(Page):
         self._draw_context(scene, room)
 
     def _draw_context(self, scene: Scene, room: int) -> None:
-        """Draws the selected failure and the GPUs that workloads may use, if there is room."""
+        """Draws the selected failure and a table of the GPUs, if there is room."""
         shell, width = self.shell, self.columns
         sections = []
         if incident := shell.current_incidents().get(str(self._detail.selected)):

@@ -9,9 +9,9 @@ _LOCKS = (Blocker.FILE_LOCK, Blocker.LOCK_FILE, Blocker.LOCK)
 
 
 def wait_of(job: JobState, rank: RankState) -> Wait | None:
-    """The rank's wait for another rank that holds a lock or a named pipe, if there is one.
+    """The rank's wait for another rank that holds a lock, or has a named pipe's other end.
 
-    Other obstacles do not prove which rank is awaited: forked ranks all have both ends of an
+    Other kinds of wait do not prove which rank is awaited: forked ranks all have both ends of an
     unnamed pipe, and any thread may answer on a socket.
     """
     end, since = next(reversed(chains.firm(rank)), None), activity.still_since(rank)

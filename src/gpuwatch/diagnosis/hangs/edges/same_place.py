@@ -21,8 +21,8 @@ def waits(job: JobState, free: Mapping[int, RankState]) -> Iterator[tuple[int, W
     woke = (activity.still_since(free[index], activity.OWN_WAKEUPS) or 0.0 for index in odd)
     since = max(woke, default=0.0)
     for index, rank in most.items():
-        # With the recorder on, a wait in a collective would have an entry. Only direct NCCL calls
-        # leave none, and those spin, so such a rank counts only if it is using the CPU.
+        # torch's Flight Recorder, if it is on, would show a wait in any of torch's collectives. The
+        # rank can then only be in a direct NCCL call, which spins, so it must be using the CPU.
         if rank.activity and (
             rank.recorder != "on" or activity.busy(rank, rank.activity[-1].at - 3)
         ):
