@@ -8,7 +8,7 @@ from support.states import START, entry, job, rank, samples
 
 from gpuwatch.diagnosis.jobs import JobDiagnosis
 from gpuwatch.model.hangs import HangSettings
-from gpuwatch.model.jobs import EXIT_HOOK, Call, Death
+from gpuwatch.model.jobs import EXIT_HOOK, Activity, Call, Death
 from gpuwatch.model.obstacles import Blocker, Obstacle, Thrown
 
 WAITER, IDLER = rank(0, [entry(0, 1), entry(1, 2, done=False)]), rank(1, [entry(0, 1)])
@@ -91,3 +91,11 @@ def test_a_hang_stands_while_the_death_of_a_helper_is_looked_into():
     helper = rank(1, death=Death(101, START + 15.9, -signal.SIGKILL, capturing=True))
     before, after = told_of(blocked(15, Blocker.SIGNAL, "Queue.get"), (16, hung, helper))
     assert "Queue.get" in before and after == before
+
+
+@pytest.mark.parametrize(("cpu", "stands"), [(0.0, True), (3.0, False)])
+def test_a_thread_that_was_only_woken_to_take_its_stack_has_not_recovered(cpu, stands):
+    _, hung = first = blocked(15, Blocker.SIGNAL, "Queue.get")
+    woken = [Activity(START + at, cpu * (at - 15), runnable=True) for at in (22, 26)]
+    before, after = told_of(first, (26, replace(hung, activity=(*hung.activity, *woken))))
+    assert "Queue.get" in before and (after == before) == stands

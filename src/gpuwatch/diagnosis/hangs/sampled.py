@@ -160,7 +160,10 @@ def may_have_recovered(job: JobState, since: float, now: float, settings: HangSe
     def has_stirred(rank: RankState) -> bool:
         before = max((sample.at for sample in rank.activity if sample.at <= since), default=since)
         finished = any(at > since for at in rank.completed_at.values())
-        return finished or not rank.activity or activity.working(rank, before)
+        # Taking a thread's stack wakes it, and on a loaded machine it then waits for a core for a
+        # while. So being ready to run does not show here that it has gone on.
+        asleep = replace(rank, activity=tuple(replace(s, runnable=False) for s in rank.activity))
+        return finished or not rank.activity or activity.working(asleep, before)
 
     fresh = [rank for rank in (*job.live, *job.parents) if rank.readable]
     # If no sample was missed or late, then finding no hang is evidence that there is none.
