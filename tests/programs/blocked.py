@@ -388,6 +388,13 @@ def party_raised(target=take_part):
     barrier.wait()
 
 
+def helper_was_terminated():
+    (helper := forking.Process(target=monitor)).start()
+    helper.terminate()
+    helper.join()
+    forking.Event().wait()
+
+
 def bystander_process_raised():
     party_raised(lambda _: fail())
 

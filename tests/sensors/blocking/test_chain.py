@@ -207,9 +207,10 @@ def test_a_queue_is_closed_unless_another_process_could_fill_it(start, name, fed
     [
         ("pool_with_a_slow_input", "IMapIterator.next"),
         ("lock_of_a_spawned_child", "Lock.__enter__"),
+        ("helper_was_terminated", "Event.wait"),
     ],
 )
-def test_what_is_alive_is_not_taken_for_dead(start, name, call):
+def test_what_has_not_failed_is_not_blamed(start, name, call):
     (link,) = chain_of(start(name), "signal", ready=lambda links: links[0].target == call)
     assert link.ended is None
 

@@ -11,7 +11,7 @@ from gpuwatch.model.kinds import Kind
 from gpuwatch.model.messages import kind_of
 from gpuwatch.model.text import count, duration, size
 
-_MANY_STEPS = 50
+_MANY_STEPS = 50  # a job that has come so far before it runs out of memory may have a leak
 
 
 def shortage_in(message: str, pid: int | None, aftermath: Aftermath) -> Words | None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import signal
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -106,7 +107,8 @@ def _in_output(text: str) -> list[Casualty]:
 def child(thread: Thread, wakes: re.Pattern[str] | None = None) -> Ended | None:
     """A child of the thread's process that has failed, if there is one.
 
-    With `wakes`, a child is passed over if its traceback shows that it ran no such code.
+    With `wakes`, a child is passed over if its traceback shows that it ran no such code, or if it
+    was ended on purpose, as by Process.terminate().
     """
     tracebacks = logged(thread, "process")
     for pid, (code, name) in _ended_children(thread).items():
@@ -114,7 +116,7 @@ def child(thread: Thread, wakes: re.Pattern[str] | None = None) -> Ended | None:
         if code == 1 and (raised := next(own, None)):
             if wakes is None or would_wake(thread, raised.frames, wakes):
                 return raised.as_ended(f"worker {pid}")
-        elif code:
+        elif code and (wakes is None or code != -signal.SIGTERM):
             return Ended(f"worker {pid}", signal_name(-code) if code < 0 else f"exit status {code}")
     return None
 
