@@ -196,3 +196,21 @@ def test_an_abort_as_python_exits_gives_way_to_the_exception_before_it():
 
     assert with_an_abort_in("PyThread_exit_thread", abort + spawned) == [("exception", [2])]
     assert with_an_abort_in("PyThread_exit_thread", abort) == [("crash", [2])]
+
+
+JAX_GIVES_UP = (
+    "F1231 04:32:49.648083 20 client.h:80] Terminating process because the JAX distributed service "
+    "detected fatal errors. absl::Status: UNAVAILABLE: Failed to send RPC to coordination service\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("code", "stderr", "expected"),
+    [
+        (3, JAX_GIVES_UP, ("exception", [0])),
+        (-SIGABRT, JAX_GIVES_UP, ("crash", [0])),
+        (1, traceback(LOST_PEER), ("crash", [1])),
+    ],
+)
+def test_an_abort_for_the_loss_of_a_peer_is_no_cause(code, stderr, expected):
+    assert gist(watched([dead(0, code), dead(1, -SIGABRT, 1.2)], stderr)) == [expected]

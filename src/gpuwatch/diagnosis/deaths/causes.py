@@ -18,7 +18,7 @@ from gpuwatch.model.hangs import Cause, HangVerdict, Reason, Wait
 from gpuwatch.model.incidents import Severity
 from gpuwatch.model.jobs import HARDWARE_SIGNALS
 from gpuwatch.model.kinds import Kind
-from gpuwatch.model.logs import FailedTest, Sign, Standstill, times_of
+from gpuwatch.model.logs import FailedTest, Noted, Sign, Standstill, times_of
 from gpuwatch.model.messages import GPU_TROUBLE
 
 # The forms of exit report that only repeat how the whole command ended.
@@ -77,6 +77,8 @@ def _causes(aftermath: Aftermath) -> list[Failure]:
         began[sign.file, None] = min(sign.line, began.get((sign.file, None), sign.line))
     troubled = {rank for _, rank in began} - {None}
     restarts, gpu_errors = _restarts(aftermath), _nameless_gpu_errors(spoken[:64])
+    noted = (sign.known for log in aftermath.logs for sign in log.of(Noted))
+    lost_a_peer = any(known.role == "consequence" and known.kind is Kind.CRASH for known in noted)
 
     def follows(failure: Failure) -> bool:
         if failure.oom_kill:
@@ -86,6 +88,9 @@ def _causes(aftermath: Aftermath) -> list[Failure]:
         if failure.silent and failure.rank in troubled and not restarts:
             return True
         if _is_bare_abort(failure) and (waiting or any(f.before(failure) for f in spoken[:64])):
+            return True
+        # JAX aborts a process that has lost a peer, and says so in a line that names no rank.
+        if _is_bare_abort(failure) and failure.death and not failure.first and lost_a_peer:
             return True
         if any(_aborted_after(failure, earlier) for earlier in spoken[:64]):
             return True
