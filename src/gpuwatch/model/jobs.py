@@ -55,6 +55,8 @@ EXIT_HOOK = Call("teardown", "an exit hook")
 
 
 _EXITING = ("Py_Exit", "Py_FinalizeEx", "PyThread_exit_thread")
+# Seconds. This is more than the unwinder is given, and less than `run` waits after its job ends.
+_LONGEST_CAPTURE = 22.0
 SHUTDOWN = 10.0  # seconds that a program may take to exit, once it has killed its own workers
 KEPT_SAMPLES = 600  # the most Activity samples that are kept for a rank
 
@@ -115,6 +117,10 @@ class Death(Struct, frozen=True):
     # The process was killed while the job still needed it, or it is a part of a server and failed.
     missed: bool = False
     evicted: str | None = None  # why Kubernetes ended its pod
+
+    def is_incomplete(self, now: float) -> bool:
+        """Whether more of this record is worth waiting for."""
+        return self.capturing and now - self.at < _LONGEST_CAPTURE
 
     @property
     def is_crash(self) -> bool:

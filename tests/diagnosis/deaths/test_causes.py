@@ -214,3 +214,9 @@ JAX_GIVES_UP = (
 )
 def test_an_abort_for_the_loss_of_a_peer_is_no_cause(code, stderr, expected):
     assert gist(watched([dead(0, code), dead(1, -SIGABRT, 1.2)], stderr)) == [expected]
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(8, []), (24, [("crash", [1])])])
+def test_a_stack_that_never_comes_only_delays_the_verdict(seconds, expected):
+    ranks = [dead(0, 1, 1.2), dead(1, -SIGSEGV, capturing=True)]
+    assert gist(watched(ranks, seconds=seconds)) == expected

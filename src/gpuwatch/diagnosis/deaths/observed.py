@@ -29,7 +29,7 @@ def unsettled(job: JobState, now: float) -> bool:
     A verdict now could name a consequence, or lack a stack that is on its way.
     """
     abnormal = [death for death in job.all_deaths if death.code != 0]
-    if any(death.capturing for death in abnormal):
+    if any(death.is_incomplete(now) for death in abnormal):
         return True
     # A program may kill its own worker as it finishes, so wait to see whether it exits with 0.
     if any(

@@ -115,13 +115,13 @@ class TrackedJob:
         self.stderr = "\n".join(text for text, _ in self.output.files) or None
 
     def over_for(self) -> float:
-        if self.live or any(
-            m.death and m.death.capturing and m.placement for m in self.members.values()
-        ):
+        ended = [member.death for member in self.members.values() if member.death]
+        now = time.monotonic()
+        if self.live or any(death.is_incomplete(now) for death in (*ended, *self.deaths.values())):
             return 0.0
-        deaths = [member.death.at for member in self.members.values() if member.death]
+        deaths = [death.at for death in ended]
         deaths += (death.at + SHUTDOWN for death in self._missed().values())
-        return time.monotonic() - max(deaths, default=0.0)
+        return now - max(deaths, default=0.0)
 
     def _read_output(self, read: Callable[[], str | None]) -> None:
         """Reads the job's output if the job has failed.

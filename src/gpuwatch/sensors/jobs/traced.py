@@ -36,6 +36,7 @@ def _place(death: Death, jobs: Sequence[TrackedJob]) -> bool:
         if job.root in lineage or not lineage.isdisjoint(job.members):
             death = replace(death, stderr=job.output.masked(death.stderr))
     for job in jobs:  # a followed process may be a rank of another job too
+        _complete(job, death)
         if death.pid in job.server_parts and ((death.code or 0) > 0 or death.code == -SIGKILL):
             job.employers[death.pid] = replace(death, rank=None)
         if job.solo and job.root == death.pid and death.pid in job.members:
@@ -54,6 +55,17 @@ def _place(death: Death, jobs: Sequence[TrackedJob]) -> bool:
                 _forget_one(job)
             return True
     return False
+
+
+def _complete(job: TrackedJob, death: Death) -> None:
+    """Replaces the job's first record of a crash, which has no stack, with the later one.
+
+    The two may be given to different jobs, if the process's peers were found in between.
+    """
+    if (known := job.deaths.get(death.pid)) and known.capturing:
+        job.deaths[death.pid] = death
+    if (member := job.members.get(death.pid)) and member.death and member.death.capturing:
+        member.death = replace(death, rank=member.death.rank)
 
 
 def _adopt_early_deaths(jobs: Sequence[TrackedJob]) -> None:
