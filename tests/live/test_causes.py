@@ -20,7 +20,10 @@ from support.processes import (
 
 from gpuwatch.config import Config
 from gpuwatch.engine.loop import Engine
-from gpuwatch.sensors.jobs.tracker import Followed
+from gpuwatch.sensors.jobs import grouping
+from gpuwatch.sensors.jobs.job import job_id
+from gpuwatch.sensors.jobs.tracker import Followed, JobTracker
+from gpuwatch.system import procfs
 
 pytestmark = pytest.mark.usefixtures("sees_other_jobs")
 CAUSES = PROGRAMS / "causes.py"
@@ -280,3 +283,21 @@ def test_a_rank_that_is_followed_late_is_judged_with_its_job(box):
         engine.follow(pid, Followed())
         listed = [job for job in tick().report.jobs if any(row.pid == pid for row in job.ranks)]
     assert [len(job.ranks) for job in listed] == [2]
+
+
+def test_a_job_that_is_split_off_another_has_an_id_of_its_own(box, monkeypatch):
+    # The tracker runs in this process, and would take its descendants for its own helpers.
+    orphaned = ["sh", "-c", '"$@" &', "-", *command("key_never_set")]
+    box.start(orphaned, {"MASTER_PORT": free_port()}).wait()
+
+    def jobs_of(size):
+        own = {process.pid for process in box.survivors()}
+        return [job for job in tracker.sample() if len(job.ranks) == size and job.pids <= own]
+
+    with contextlib.closing(JobTracker("host", lambda: None, only_followed=False)) as tracker:
+        (whole,) = wait_for(lambda: jobs_of(2), "the job")
+        ranks = [{rank.pid: rank.rank} for rank in whole.ranks]
+        # A job is named after the first rank to be found, so that is the one to leave it.
+        ranks.sort(key=lambda each: job_id(procfs.stat(min(each))) == whole.id)
+        monkeypatch.setattr(grouping, "group", lambda _: ranks)
+        assert len({job.id for job in jobs_of(1)}) == 2

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gpuwatch.model.jobs import Death, JobState
 from gpuwatch.model.report import Source
+from gpuwatch.model.text import digest
 from gpuwatch.sensors.collectives.registry import SOURCES
 from gpuwatch.sensors.collectives.source import QUIET, QUIET_AMONG_MANY
 from gpuwatch.sensors.jobs import grouping, output, sources
@@ -176,8 +177,12 @@ class JobTracker:
         }
         claimed: list[TrackedJob] = []
         for ranks in self._meetings.join(grouping.group(candidates), candidates):
-            known = (owners[pid] for pid in sorted(ranks) if pid in owners)
+            known = [owners[pid] for pid in sorted(ranks) if pid in owners]
             job = next((j for j in known if not any(j is c for c in claimed)), None)
+            # A job that is going down is not split, as a rank that exits can lose its identity.
+            if job is None and len(known) == len(ranks) and all(j.has_failures for j in known):
+                owners = {pid: owner for pid, owner in owners.items() if pid not in ranks}
+                continue
             claimed.append(job := job or self._new_job(processes[min(ranks)]))
             for pid, rank in ranks.items():
                 if pid not in job.members:
@@ -271,7 +276,12 @@ class JobTracker:
         root = next(
             (p for p in (pid, *self._discovery.ancestors(pid)) if p in self._followed), None
         )
-        job = TrackedJob(job_id(first.stat), first.stat.name, "", None, root)
+        identifier = job_id(first.stat)
+        # The process may be leaving a job that was named after it, and two jobs with one id would
+        # overwrite each other's findings.
+        while any(other.id == identifier for other in self._jobs):
+            identifier = digest(identifier)
+        job = TrackedJob(identifier, first.stat.name, "", None, root)
         if root is not None:
             job.output.secrets = self._followed[root].secrets
             # Its ranks may have ended already, and they most likely ran where their command did.
