@@ -291,3 +291,17 @@ def test_ranks_that_are_all_in_their_destructors_may_just_be_slow(leaving, secon
     ending = {"call": Call("teardown", "interpreter shutdown"), "threads": ()}
     ranks = [rank(n, [entry(0, 1)], seconds, **ending) for n in range(leaving)]
     assert diagnose(job(ranks), seconds).severity == severity
+
+
+@pytest.mark.parametrize("last_is_done", [True, False])
+def test_a_late_reading_of_a_group_that_was_made_again_is_no_mismatch(last_is_done):
+    old = [entry(n, n, size=10, done=n < 3 or last_is_done) for n in (1, 2, 3)]
+    new = [entry(9, 1, size=1024, done=False, at=START + 2)]
+    state = job([rank(0, new, 5), rank(1, old, 5, readable=False), rank(2, new, 5)])
+    assert diagnose(state, 5) is None
+
+
+def test_a_rank_whose_clock_is_behind_still_waits_in_its_group():
+    waiting = [entry(n, n, done=n < 3) for n in (1, 2, 3)]
+    stalled = [entry(n, n, at=START + 2) for n in (1, 2)]
+    assert verdict(diagnose(job([rank(0, waiting), rank(1, stalled)]))) == ("stalled_rank", [1])

@@ -87,7 +87,9 @@ def _drop_earlier_incarnations(by_rank: dict[int, list[Collective]]) -> None:
     """Drops entries of a group that has since been destroyed and made again.
 
     The new group keeps the name and counts from 1, and ranks make it at different moments. A rank
-    that had finished everything before a peer began is still showing the old group.
+    that had finished everything before a peer began is still showing the old group. So is one
+    whose last call was not yet seen to finish, if the peer began with another call and has not
+    caught up.
 
     Times from different hosts can be seconds apart, though. So a rank is kept if that peer has
     finished the same call as the rank's last, which is how a rank looks that is only behind.
@@ -96,8 +98,11 @@ def _drop_earlier_incarnations(by_rank: dict[int, list[Collective]]) -> None:
     if (newest := max(from_the_start, key=lambda entries: entries[0].at, default=None)) is None:
         return
     for index, entries in list(by_rank.items()):
-        last = entries[-1]
-        if last.at < newest[0].at and last.seq > 1 and all(entry.done for entry in entries):
-            finished = ((each.seq, each.op, each.inputs) for each in newest if each.done)
-            if (last.seq, last.op, last.inputs) not in finished:
-                del by_rank[index]
+        ended = entries if entries[-1].done else entries[:-1]
+        if not ended or entries[-1].at >= newest[0].at or not all(each.done for each in ended):
+            continue
+        last, finished = ended[-1], ((e.seq, e.op, e.inputs) for e in newest if e.done)
+        began_apart = (entries[0].op, entries[0].inputs) != (newest[0].op, newest[0].inputs)
+        is_over = entries[-1].done or (began_apart and newest[-1].seq < last.seq)
+        if is_over and last.seq > 1 and (last.seq, last.op, last.inputs) not in finished:
+            del by_rank[index]
